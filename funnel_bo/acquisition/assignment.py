@@ -1,0 +1,54 @@
+"""From a posterior snapshot and a table of sources to a batch of picks, under a named policy."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from funnel_bo.acquisition import greedy
+from funnel_bo.acquisition.belief import Belief
+from funnel_bo.acquisition.minima import joint_minima
+from funnel_bo.acquisition.table import Table, distinct_rows
+from funnel_bo.gp.posterior import Posterior
+from funnel_bo.tensors import moved
+
+
+class Assignment:
+    """One table scored against one snapshot. It can be asked again as the pending work changes."""
+
+    def __init__(self, posterior: Posterior, points: Tensor, policy: str, n_minima: int, seed: Any) -> None:
+        """``points`` are checked ``(m, d)`` host descriptors: the table's rows, then any others pending."""
+        distinct, rows = distinct_rows(points, posterior.kernel)
+        self.rows = moved(rows, posterior.device)
+        self.belief = belief = Belief.from_snapshot(posterior, moved(distinct, posterior.device))
+        incumbent = posterior.incumbent
+        if policy == "mean":
+            self.score: greedy.Score = lambda _: -belief.mean
+        elif policy == "ei":
+            self.score = greedy.log_ei_score(belief, incumbent if posterior.size else posterior.prior_mean)
+        else:
+            minima = joint_minima(belief, incumbent, n_minima, np.random.default_rng(seed))
+            self.score = (greedy.gibbon_score if policy == "gibbon" else greedy.entropy_score)(belief, minima)
+
+    def pick(
+        self, table: Table, q: int, cap: int | None, pending: list[int], taken: Mapping[Any, int]
+    ) -> tuple[list[int], list[float]]:
+        """Up to q rows of the table and their scores. ``pending`` indexes the points; ``taken`` counts
+        each source's earlier picks against the cap."""
+        families, numbers = table.families()
+        counts = np.array([taken.get(source, 0) for source in numbers], dtype=np.float64)
+        if cap is not None:
+            q = min(q, int((cap - counts).clip(0).sum()))
+        if q == 0:
+            return [], []
+        device = self.rows.device
+        families_there, counts_there, pending_there = (
+            moved(torch.from_numpy(array), device)
+            for array in (families, counts, np.array(pending, np.int64))
+        )
+        choices = greedy.Choices(self.rows[: len(table)], families_there, counts_there, cap or math.inf)
+        picks, scores = greedy.pick_greedily(self.belief, self.score, choices, q, self.rows[pending_there])
+        return picks.tolist(), scores.tolist()

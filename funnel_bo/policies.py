@@ -1,0 +1,3 @@
+"""The names of the steering policies, kept apart so that `--help` can list them without loading torch."""
+
+POLICIES = ("gibbon", "ei", "mes", "mean", "uniform")

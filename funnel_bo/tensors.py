@@ -1,0 +1,61 @@
+"""Where users' tensors, arrays and lists become float64 tensors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Device = torch.device | str
+CPU = torch.device("cpu")
+
+
+def as_array(name: str, value: Any) -> np.ndarray:
+    """A float64 array on the host, which may share memory with ``value``."""
+    if isinstance(value, Tensor):
+        value = value.detach().cpu().double()
+    elif isinstance(value, (list, tuple)) and value and isinstance(value[0], Tensor):
+        value = [as_array(name, item) for item in value]
+    try:
+        return np.asarray(value, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be numbers, in rows of one width ({error})") from error
+
+
+def as_float64(name: str, value: Any) -> Tensor:
+    """A tensor keeps its device and its graph; anything else lands on the CPU."""
+    if isinstance(value, Tensor):
+        return value if value.dtype is torch.float64 else value.double()
+    if isinstance(value, (list, tuple)) and value and all(isinstance(item, Tensor) for item in value):
+        if any(item.shape != value[0].shape for item in value):
+            raise ValueError(f"{name} must be in rows of one width")
+        return torch.stack(list(value)).double()
+    # from_numpy takes neither read-only nor reversed arrays.
+    return torch.from_numpy(np.require(as_array(name, value), requirements="CW"))
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """``tensor`` on ``device``. Copies to an accelerator are queued; copies to the host must finish."""
+    return tensor if tensor.device == device else tensor.to(device, non_blocking=device.type != "cpu")
+
+
+def resolve_device(device: Device | None) -> torch.device:
+    """The CPU for ``None``; otherwise the device with its index, checked to be usable."""
+    try:
+        return torch.empty(0, device=CPU if device is None else device).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"device {device!r} is not available: {str(error).splitlines()[0]}") from error
+
+
+def standard_normal(rng: np.random.Generator, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Drawn on the host, so that one seed gives the same numbers on every device."""
+    return moved(torch.from_numpy(rng.standard_normal(shape)), device)
+
+
+@contextmanager
+def bookkeeping() -> Iterator[None]:
+    """Tensors made here carry no graph, yet can enter one later even if the caller is in inference mode."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield

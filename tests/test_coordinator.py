@@ -1,0 +1,144 @@
+import copy
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from funnel_bo import Coordinator
+from funnel_bo.policies import POLICIES
+
+from witnesses import compositions, dense_posterior, landscape
+
+CANDIDATES = list(enumerate(compositions(30, seed=1)))
+
+
+def told(count=40, unit=1.0, offset=0.0, **options):
+    coordinator = Coordinator(**options)
+    for row in compositions(count):
+        coordinator.tell(row, unit * landscape(row) + offset)
+    return coordinator
+
+
+def sources(tickets):
+    return [ticket.source for ticket in tickets]
+
+
+def test_predictions_are_a_dense_gp_of_capped_standardised_energies():
+    x, queries = compositions(40), compositions(9, seed=1)
+    y = np.minimum(landscape(x), landscape(x).min() + 5)
+    mean, covariance = dense_posterior(x, y, queries, 0.6 * y.std(), length_scale=0.1, amplitude=y.std())
+    coordinator = Coordinator(energy_cap=5)
+    for row in x:
+        coordinator.tell(row, landscape(row) + 1)
+        coordinator.predict(row)
+        coordinator.tell(row, landscape(row))
+    np.testing.assert_allclose(
+        coordinator.predict(queries), [mean, np.sqrt(covariance.diagonal())], atol=1e-9
+    )
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_picks_ignore_the_energy_unit_and_offset(policy):
+    picks = [
+        sources(told(40, *scale).ask(CANDIDATES, 8, policy)) for scale in ((1, 0), (1e-4, 3), (96.5, 1e5))
+    ]
+    assert picks[0] == picks[1] == picks[2] and len(picks[0]) == 8
+
+
+def test_the_size_of_an_outlier_does_not_matter():
+    predictions = []
+    for outlier in (1e3, 1e12):
+        coordinator = told()
+        coordinator.tell([1, 0, 0, 0, 0], outlier)
+        predictions.append(coordinator.predict(compositions(5)))
+    torch.testing.assert_close(*predictions, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("policy", ["gibbon", "ei", "mes", "mean"])
+def test_single_asks_equal_one_batch_and_cancelling_undoes_them(policy):
+    coordinator = told()
+    singly = [coordinator.ask(CANDIDATES, 1, policy, max_family_size=2)[0] for _ in range(8)]
+    assert coordinator.pending == singly and max(Counter(sources(singly)).values()) <= 2
+    assert all(coordinator.cancel(ticket) for ticket in singly) and not coordinator.cancel(singly[0])
+    assert sources(coordinator.ask(CANDIDATES, 8, policy, max_family_size=2)) == sources(singly)
+
+
+def test_pending_work_from_another_table_repels():
+    coordinator = told()
+    (first,) = coordinator.ask(CANDIDATES)
+    nudged = [(source, row + 1e-6) for source, row in CANDIDATES]
+    assert coordinator.ask(nudged)[0].source != first.source
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_asking_before_telling(policy):
+    assert sorted(sources(Coordinator().ask(CANDIDATES[:3], 9, policy, max_family_size=2))) == [
+        0,
+        0,
+        1,
+        1,
+        2,
+        2,
+    ]
+
+
+def test_the_archive_keeps_the_lowest_payload_and_counts_the_rest():
+    coordinator, positions = Coordinator(), np.ones(3)
+    (ticket,) = coordinator.ask([("a", [1, 3])])
+    assert coordinator.tell([1, 3], -1.0, {"x": positions}, ticket) and not coordinator.pending
+    positions[:] = 0
+    version = coordinator.version
+    assert not coordinator.tell([0.25, 0.75 + 1e-10], 0.0, "higher", ticket)
+    assert not coordinator.tell([1, 3], -np.inf) and not coordinator.tell([np.nan, 1], -9.0)
+    assert (len(coordinator), coordinator.dropped, coordinator.version) == (1, 2, version)
+    assert (coordinator.best.visits, coordinator.best.payload["x"].tolist()) == (2, [1, 1, 1])
+
+
+def test_bad_input_leaves_the_ticket_pending():
+    coordinator = told()
+    (ticket,) = coordinator.ask(CANDIDATES)
+    with pytest.raises(ValueError, match="width must be 5"):
+        coordinator.tell([1, 2], 0.0, ticket=ticket)
+    with pytest.raises(ValueError, match="new_euclidean"):
+        coordinator.tell([1, -2, 0, 0, 0], 0.0, ticket=ticket)
+    with pytest.raises(TypeError, match="payload"):
+        coordinator.tell([1] * 5, 0.0, object(), ticket)
+    with pytest.raises(ValueError, match="unknown policy 'best'"):
+        coordinator.ask(CANDIDATES, policy="best")
+    assert (coordinator.pending, len(coordinator)) == ([ticket], 40)
+
+
+def test_compression_bounds_the_model_and_keeps_the_archive():
+    coordinator = told(600, max_model_size=64, length_scale=0.3, noise=0.05, energy_cap=100)
+    queries = compositions(50, seed=1)
+    assert np.abs(coordinator.predict(queries)[0].numpy() - landscape(queries)).mean() < 1
+    modelled = coordinator.state()["modelled"]
+    assert len(coordinator) == 600 and len(modelled) <= 64
+    assert set(landscape(compositions(600)).argsort()[:16]) <= set(modelled)
+
+
+def test_many_threads_lose_nothing():
+    coordinator, rows = Coordinator(max_model_size=50), compositions(240)
+
+    def replica(row):
+        (ticket,) = coordinator.ask(CANDIDATES)
+        coordinator.tell(row, landscape(row), ticket=ticket)
+        return ticket.id
+
+    with ThreadPoolExecutor(12) as pool:
+        assert len(set(pool.map(replica, rows))) == 240
+    assert sorted(landing.energy for landing in coordinator.landings) == sorted(map(landscape, rows))
+    assert not coordinator.pending
+
+
+def test_a_loaded_coordinator_continues_like_the_original(tmp_path):
+    coordinator = told(100, max_model_size=40, seed=3)
+    coordinator.tell([1, 0, 0, 0, 0], -500.0, {"positions": np.eye(3, dtype=np.float32), 4: ("a", None)})
+    tickets = coordinator.ask([(("chain", source), row) for source, row in CANDIDATES], 3)
+    coordinator.save(tmp_path / "state")
+    for twin in (Coordinator.load(tmp_path / "state"), copy.deepcopy(coordinator)):
+        assert twin.pending == tickets and twin.best.payload[4] == ("a", None)
+        assert twin.best.payload["positions"].dtype == np.float32
+        assert twin.ask(CANDIDATES, 8) == copy.deepcopy(coordinator).ask(CANDIDATES, 8)
