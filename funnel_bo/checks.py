@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 
@@ -42,6 +42,10 @@ def integer(name: str, value: Any, low: int = 0, high: int | None = None) -> int
     if high is not None and number > high:
         raise ValueError(f"{name} must be at most {high:,}, got {number:,}")
     return number
+
+
+def optional(check: Callable[[str, Any], float], name: str, value: Any) -> float | None:
+    return None if value is None else check(name, value)
 
 
 def one_of(name: str, value: Any, options: Collection[str]) -> str:

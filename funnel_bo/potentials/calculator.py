@@ -1,0 +1,70 @@
+"""Any ASE calculator as a potential."""
+
+import pkgutil
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from funnel_bo.potentials.base import HostPotential
+
+
+@dataclass(frozen=True)
+class Factory:
+    """``module:callable`` and its keyword arguments. Each worker calls it to build its own potential, so
+    the potential itself need not be picklable."""
+
+    target: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+    def build(self) -> Any:
+        try:
+            factory = pkgutil.resolve_name(self.target)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(f"cannot import the potential {self.target!r}: {error}") from error
+        try:
+            return factory(**self.arguments)
+        except TypeError as error:
+            raise ValueError(
+                f"cannot build the potential {self.target!r} from {self.arguments}: {error}"
+            ) from error
+
+
+class CalculatorPotential(HostPotential):
+    """``calculator`` on copies of ``atoms``, whose cell, charges, magnetic moments and info pass through."""
+
+    def __init__(self, calculator: Any, atoms: Atoms) -> None:
+        if atoms.constraints:
+            raise ValueError(
+                f"constraints are not supported, got {atoms.constraints}; remove them from the atoms"
+            )
+        self.calculator, self.atoms = calculator, atoms.copy()
+
+    @property
+    def name(self) -> str:
+        return type(self.calculator).__name__
+
+    def reset(self) -> None:
+        # A neighbour list carried over from another structure changes the order of sums, and so the bits.
+        if hasattr(self.calculator, "reset"):
+            self.calculator.reset()
+
+    def evaluate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if positions.shape[1] != len(self.atoms):
+            raise ValueError(f"positions must hold {len(self.atoms)} atoms, got {positions.shape[1]}")
+        energy, gradient = np.empty(len(positions)), np.empty(positions.shape)
+        for index, structure in enumerate(positions):
+            if np.array_equal(self.atoms.positions, structure):
+                self.reset()  # a repeat is a request for a second opinion, not for the cached answer
+            self.atoms.positions = structure
+            try:
+                # Forces first: a calculator asked for the energy alone may have to run twice.
+                gradient[index] = -self.calculator.get_forces(self.atoms)
+                energy[index] = self.calculator.get_potential_energy(self.atoms)
+            except BaseException:
+                self.reset()
+                raise
+            # The free energy is the one whose derivative the forces are, when electrons are smeared.
+            energy[index] = getattr(self.calculator, "results", {}).get("free_energy", energy[index])
+        return energy, gradient

@@ -1,0 +1,31 @@
+"""The morphology descriptor that the search shows to the GP."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from funnel_bo import checks
+from funnel_bo.search.survey import COORDINATIONS, ENVIRONMENTS, Survey
+from funnel_bo.structure.ptm import ptm_fractions
+
+DESCRIPTORS = ("default", "cna", "ptm")
+Describe = Callable[[np.ndarray, Survey], np.ndarray]
+
+
+def describer(descriptor: str | Callable[[np.ndarray], Any], length: float) -> Describe:
+    """A function of reduced positions and their survey. A user's function gets positions in real units."""
+    if not callable(descriptor):
+        if checks.one_of("descriptor", descriptor, DESCRIPTORS) != "ptm":
+            # Five shares see only interior atoms. The coordination histogram sees the surface as well.
+            end = ENVIRONMENTS.stop if descriptor == "cna" else COORDINATIONS.stop
+            return lambda _, survey: survey.counts[:end]
+        descriptor = ptm_fractions
+
+    def describe(positions: np.ndarray, _: Survey) -> np.ndarray:
+        shares = np.asarray(descriptor(length * positions), dtype=np.float64)
+        if shares.ndim != 1 or not (np.isfinite(shares).all() and shares.min() >= 0 and shares.any()):
+            raise ValueError(f"descriptor must return a vector of counts or shares, got {shares.tolist()}")
+        return shares
+
+    return describe

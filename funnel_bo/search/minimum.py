@@ -1,0 +1,47 @@
+"""A relaxed structure, in reduced units, with the keys that tell it from others."""
+
+import zlib
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from funnel_bo.search.ordering import ordering_counts
+from funnel_bo.search.survey import ENVIRONMENTS, Survey
+
+
+def bond_key(survey: Survey, species: np.ndarray) -> int:
+    """A checksum of the bonding. Equal structures share it; different ones rarely do."""
+    key = zlib.crc32(survey.counts.tobytes())
+    return zlib.crc32(ordering_counts(survey, species).tobytes(), key) if species.any() else key
+
+
+def morphology_key(survey: Survey, species: np.ndarray) -> tuple[int, ...]:
+    """Coarser than `bond_key`: the counts of environments, and in an alloy the kind of ordering."""
+    key = survey.counts[ENVIRONMENTS].astype(int).tolist()
+    if species.any():
+        mixed, *buried = ordering_counts(survey, species).tolist()
+        key += [mixed // 4, *buried]
+    return tuple(key)
+
+
+@dataclass(frozen=True, eq=False)
+class Minimum:
+    energy: float
+    positions: np.ndarray
+    gradient: np.ndarray
+    tolerance: float  # to which the energy has converged; infinite if the relaxation was cut short
+    call: int  # the number of calls made when it was reached
+
+    @cached_property
+    def survey(self) -> Survey:
+        return Survey.of(self.positions)
+
+    def radii(self, species: np.ndarray) -> np.ndarray:
+        """Sorted distances from the centre, species by species: a fingerprint of the shape."""
+        distances = np.sqrt(((self.positions - self.positions.mean(0)) ** 2).sum(1))
+        return np.sort(distances + 1000 * species)
+
+    def state(self) -> list[Any]:
+        return [getattr(self, field.name) for field in fields(self)]

@@ -1,0 +1,111 @@
+"""New structures from old: regrowth, which builds other morphologies, and plain disturbances."""
+
+import math
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from funnel_bo.compiled import stream
+from funnel_bo.search.growth import grow
+from funnel_bo.search.sites import site_room
+from funnel_bo.search.survey import Survey
+
+_SYMMETRIC_SHARE = 0.45
+# Axes run along a bond or through a triangle of neighbours; 0 stands for the mirror across that axis.
+_SYMMETRIES = [("bond", 2), ("bond", 5), ("triangle", 3), ("triangle", 0)] * 2 + [("bond", 0)]
+_NO_TURN = np.eye(3)
+
+
+def _rotation(axis: np.ndarray, angle: float) -> np.ndarray:
+    x, y, z = axis.tolist()
+    cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
+    return _NO_TURN + math.sin(angle) * cross + (1 - math.cos(angle)) * cross @ cross
+
+
+def _unit(vector: np.ndarray) -> np.ndarray:
+    return vector / (math.sqrt(vector @ vector) or 1.0)
+
+
+def _pick(options: list, rng: np.random.Generator) -> int:
+    return options[int(rng.random() * len(options))]
+
+
+def _local_symmetry(
+    positions: np.ndarray, survey: Survey, atom: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, int] | None:
+    """The origin, matrix and order of a symmetry that a bond or triangle at ``atom`` could have."""
+    element, fold = _SYMMETRIES[int(rng.random() * len(_SYMMETRIES))]
+    shell = survey.neighbours_of(atom)
+    shared = {j: [k for k in survey.neighbours_of(j) if k in shell] for j in shell}
+    partners = [j for j in shell if fold == 5 and len(shared[j]) == 5] or [j for j in shell if shared[j]]
+    if not partners:
+        return None
+    partner = _pick(partners, rng)
+    origin, edge = positions[atom], positions[partner] - positions[atom]
+    if element == "bond":
+        origin, axis = origin + edge / 2, _unit(edge)
+    else:
+        other = positions[_pick(shared[partner], rng)] - origin
+        origin, axis = origin + (edge + other) / 3, _unit(np.cross(edge, other))
+    if fold == 0:
+        return origin, _NO_TURN - 2 * np.outer(axis, axis), 2
+    return origin, _rotation(axis, 2 * math.pi / fold), fold
+
+
+def regrow(positions: np.ndarray, survey: Survey, rng: np.random.Generator) -> tuple[np.ndarray, bool, int]:
+    """Keep a ball of the parent and grow it back. Returns the child, whether it was grown under a
+    symmetry, and the pair terms used.
+
+    A ball cut off-centre from an icosahedron is the seed of a decahedron or of a crystal.
+    """
+    n, coordination = len(positions), survey.coordination
+    where, size, symmetric, noise, pull, straightness = rng.random(6).tolist()
+    interior = np.flatnonzero(coordination >= min(9, coordination.max()))
+    symmetry = None
+    if symmetric < _SYMMETRIC_SHARE:
+        from_centre = np.argsort(((positions - positions.mean(0)) ** 2).sum(1))
+        symmetry = _local_symmetry(positions, survey, from_centre[int(where**2 * len(interior))], rng)
+    origin, turn, order = symmetry or (positions[interior[int(where * len(interior))]], _NO_TURN, 1)
+    least = min(6, n - 1)
+    kept = int(least + size**1.7 * max(0.85 * n - least, 0))
+    shifted = positions - origin
+    seed = shifted[np.argsort(((shifted - rng.normal(0, 0.36, 3)) ** 2).sum(1))[:kept]]
+    child, sites = np.empty((n, 3)), np.empty((site_room(n), 3))
+    weights = (0.5 * noise, 0.02 + pull * min(1.0, (100 / n) ** (1 / 3)), straightness - 0.15)
+    placed, terms = grow(seed, child, sites, turn, order, *weights, stream(rng))
+    return (child if placed == n else shifted), order > 1, terms
+
+
+def separate(positions: np.ndarray, rng: np.random.Generator, closest: float = 0.7) -> np.ndarray:
+    """Push apart atoms nearer than ``closest``, which a potential might mishandle."""
+    positions = positions.copy()
+    for _ in range(100):
+        first, second = KDTree(positions).query_pairs(closest, output_type="ndarray").T
+        if len(first) == 0:
+            break
+        apart = positions[first] - positions[second] + rng.normal(0, 1e-3, (len(first), 3))
+        distance = np.linalg.norm(apart, axis=1, keepdims=True)
+        push = 0.5 * (1.15 * closest - distance) * apart / distance
+        np.add.at(positions, first, push)
+        np.subtract.at(positions, second, push)
+    return positions
+
+
+def random_cluster(n: int, rng: np.random.Generator) -> np.ndarray:
+    """Atoms at random in a ball of about a liquid's density."""
+    directions = rng.normal(size=(n, 3))
+    radii = 0.5 * (n * rng.random((n, 1))) ** (1 / 3)
+    return separate(radii * directions / np.linalg.norm(directions, axis=1, keepdims=True), rng, 0.8)
+
+
+def disturb(positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A fresh random cluster, a rattle, or a twist of one cap."""
+    choice = rng.random()
+    if choice < 0.3:
+        return random_cluster(len(positions), rng)
+    if choice < 0.6:
+        return separate(positions + rng.uniform(-0.38, 0.38, positions.shape), rng)
+    positions, axis = positions - positions.mean(0), _unit(rng.normal(size=3))
+    cap = positions @ axis > 0.9 * rng.random()
+    positions[cap] = positions[cap] @ _rotation(axis, rng.uniform(0, 2 * math.pi)).T + 0.18 * axis
+    return separate(positions, rng)

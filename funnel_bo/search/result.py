@@ -1,0 +1,87 @@
+"""What a search reports, in the potential's own units."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+
+@dataclass(frozen=True)
+class Isomer:
+    atoms: Atoms = field(repr=False)  # with its energy and forces attached
+    energy: float
+    largest_force: float
+    morphology: dict[str, float]  # shares by common-neighbour analysis
+    times_found: int
+    first_call: int
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """The lowest structure found. It is putative: no search can prove a global minimum."""
+
+    isomers: list[Isomer] = field(repr=False)  # distinct minima, lowest first
+    energy: float
+    evaluations: int  # every call of the potential, calibration included
+    charged: float  # evaluations, plus geometric work at its equivalent
+    relaxations: int
+    failures: int  # failed calls, and relaxations that collapsed or fell apart
+    seconds: float
+    stopped_by: str  # "budget", "seconds", "stop_at", "interrupt" or "failure"
+    length_scale: float  # the neighbour distance
+    energy_scale: float  # about one bond's energy
+    history: np.ndarray = field(repr=False)  # (n_gains, 2): the call, and the best energy from then on
+    morphologies: np.ndarray = field(repr=False)  # (m, 3): shares of fcc and five-fold bonds, and the energy
+
+    @property
+    def atoms(self) -> Atoms:
+        return self.isomers[0].atoms
+
+    @property
+    def times_found(self) -> int:
+        return self.isomers[0].times_found
+
+    @property
+    def calls_since_gain(self) -> int:
+        return max(self.evaluations - self.isomers[0].first_call, 0)
+
+    def summary(self) -> dict[str, Any]:
+        """The scalar facts, ready for JSON."""
+        names = (
+            "energy evaluations charged relaxations seconds failures times_found calls_since_gain stopped_by"
+        )
+        best = self.isomers[0]
+        return {
+            "formula": self.atoms.get_chemical_formula(),
+            **{name: getattr(self, name) for name in (*names.split(), "length_scale", "energy_scale")},
+            "largest_force": best.largest_force,
+            "morphology": best.morphology,
+            "isomers": len(self.isomers),
+        }
+
+
+@dataclass(frozen=True)
+class Progress:
+    evaluations: int
+    budget: int | None  # None when only time limits the run
+    energy: float | None  # the best so far
+
+
+class SearchFailed(RuntimeError):
+    """The potential kept failing. ``result`` holds what was found before, if anything."""
+
+    result: SearchResult | None = None
+
+
+class SearchInterrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM stopped the run. The folder is up to date, and ``result`` holds what was found."""
+
+    result: SearchResult | None = None
+    signal_number: int = 2
+
+
+class RunNotSaved(OSError):
+    """The search ended, but its folder could not be written. ``result`` holds what was found."""
+
+    result: SearchResult | None = None

@@ -1,0 +1,95 @@
+"""One compiled pass over a structure in reduced units: its bonds, their signatures and its connectivity."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from funnel_bo.compiled import helper, jit, squared_distance
+from funnel_bo.search.sites import atoms_near
+from funnel_bo.structure.cna import OTHER, environment, signature
+
+BOND = 1.22
+MAX_NEIGHBOURS = 20
+ENVIRONMENTS, COORDINATIONS, SIGNATURES = slice(0, 5), slice(5, 15), slice(15, 24)
+_FIRST_COORDINATION, _FIRST_SIGNATURE = COORDINATIONS.start, SIGNATURES.start
+_SIGNATURES = (421, 422, 552, 311, 322, 211, 200, 432)
+
+
+@jit
+def _survey(x: np.ndarray, neighbours: np.ndarray, coordination: np.ndarray, counts: np.ndarray) -> None:
+    n = len(x)
+    near, place, links = np.empty(n + 1, np.int64), np.zeros(n, np.int64), np.empty(MAX_NEIGHBOURS, np.int64)
+    for i in range(n):
+        for a in range(atoms_near(x, i, i, BOND, near)):
+            j = near[a]
+            if coordination[i] < MAX_NEIGHBOURS and coordination[j] < MAX_NEIGHBOURS:
+                neighbours[i, coordination[i]], neighbours[j, coordination[j]] = j, i
+                coordination[i] += 1
+                coordination[j] += 1
+    for i in range(n):
+        size = coordination[i]
+        for a in range(size):
+            place[neighbours[i, a]] = 1 << a
+        for a in range(size):
+            j, mask = neighbours[i, a], 0
+            for b in range(coordination[j]):
+                mask |= place[neighbours[j, b]]
+            links[a] = mask
+        n421 = n422 = n555 = 0
+        for a in range(size):
+            place[neighbours[i, a]] = 0
+            if size == 12 or neighbours[i, a] < i:
+                kind = signature(links, a, size)
+                n421, n422, n555 = n421 + (kind == 421), n422 + (kind == 422), n555 + (kind == 552)
+                column = len(_SIGNATURES)
+                for index in range(len(_SIGNATURES)):
+                    column = index if kind == _SIGNATURES[index] else column
+                counts[_FIRST_SIGNATURE + column] += neighbours[i, a] < i
+        counts[environment(n421, n422, n555) if size == 12 else OTHER] += 1
+        counts[_FIRST_COORDINATION + min(max(size, 3), 12) - 3] += 1
+
+
+@helper
+def _root(parents: np.ndarray, i: int) -> int:
+    while parents[i] != i:
+        parents[i] = parents[parents[i]]
+        i = parents[i]
+    return i
+
+
+@jit
+def is_whole(x: np.ndarray, closest: float, farthest: float) -> bool:
+    """Whether no two atoms are nearer than ``closest``, and links under ``farthest`` join them all."""
+    parents, near, pieces = np.arange(len(x)), np.empty(len(x) + 1, np.int64), len(x)
+    for i in range(len(x)):
+        for a in range(atoms_near(x, i, i, farthest, near)):
+            if squared_distance(x, i, x, near[a]) < closest * closest:
+                return False
+            first, second = _root(parents, i), _root(parents, near[a])
+            parents[first] = second
+            pieces -= first != second
+    return pieces == 1
+
+
+@dataclass(frozen=True)
+class Survey:
+    neighbours: np.ndarray  # (n, MAX_NEIGHBOURS); the first ``coordination`` of each row count
+    coordination: np.ndarray  # (n,)
+    counts: np.ndarray  # atoms by environment and by coordination, then bonds by signature
+
+    @staticmethod
+    def of(positions: np.ndarray) -> "Survey":
+        n = len(positions)
+        survey = Survey(
+            np.zeros((n, MAX_NEIGHBOURS), np.int16), np.zeros(n, np.int64), np.zeros(SIGNATURES.stop)
+        )
+        _survey(positions, survey.neighbours, survey.coordination, survey.counts)
+        return survey
+
+    def neighbours_of(self, atom: int) -> list[int]:
+        return self.neighbours[atom, : self.coordination[atom]].tolist()
+
+    def bonds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The two atoms of each bond, listed from both ends."""
+        real = np.arange(MAX_NEIGHBOURS) < self.coordination[:, None]
+        return real.nonzero()[0], self.neighbours[real]

@@ -1,0 +1,168 @@
+"""Structure files: everything that ASE reads, plus the bare and oddly labelled XYZ of cluster codes."""
+
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import ase.io
+import numpy as np
+from ase import Atoms
+from ase.data import atomic_numbers
+from ase.io.formats import UnknownFileTypeError, filetype, ioformats
+
+from funnel_bo import storage
+
+MAX_BYTES = 2**31
+_XYZ_SUFFIXES = (".xyz", ".extxyz", ".txt", ".dat", ".csv", ".tsv", ".coords")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eEdD][-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
+_SEPARATORS = str.maketrans(',;"', "   ")
+_Line = tuple[int, str]  # its number in the file, and its text
+
+
+def _fields(text: str) -> list[str]:
+    # With semicolons or spaces between the fields, a comma between digits is a decimal comma.
+    if "," in text and (";" in text or len(text.replace(", ", ",").split()) >= 3) and "." not in text:
+        text = re.sub(r"(?<=\d),(?=\d)", ".", text)
+    return text.translate(_SEPARATORS).split()
+
+
+def _count(text: str) -> int | None:
+    fields = _fields(text)
+    return int(fields[0]) if len(fields) == 1 and fields[0].isdecimal() else None
+
+
+def _atom(text: str) -> tuple[str, list[str]] | None:
+    """The label and three coordinates of a line that holds an atom."""
+    fields = _fields(text.partition("#")[0])
+    label = (
+        fields.pop(0)
+        if len(fields) > 3 and (fields[0].isdecimal() or not _NUMBER.fullmatch(fields[0]))
+        else ""
+    )
+    return (label, fields[:3]) if len(fields) >= 3 and all(map(_NUMBER.fullmatch, fields[:3])) else None
+
+
+def _atomic_numbers(labels: list[str]) -> list[int]:
+    """Elements in any letter case, also as ``Au12`` or 79. Other labels are atoms of no element."""
+
+    def number(label: str) -> int:
+        if label.isdecimal():
+            return int(label) if int(label) <= 118 else 0
+        # LA, LB and SI are what pele and GMIN call Lennard-Jones atoms, not lanthanum and silicon.
+        if label in ("LA", "LB") or set(known) == {"SI"}:
+            return 0
+        return atomic_numbers.get(label.rstrip("0123456789_").capitalize(), 0)
+
+    known = dict.fromkeys(labels, 0)
+    known.update({label: number(label) for label in known})
+    return [known[label] for label in labels]
+
+
+def _frame(lines: list[_Line], counted: bool) -> Atoms:
+    atoms = []
+    for number, text in lines:
+        if (atom := _atom(text)) is None:
+            raise ValueError(f"line {number} should hold an atom's x, y and z, but is {text.strip()[:60]!r}")
+        atoms.append(atom)
+    # Without a count line the file is not XYZ, and a leading integer is an index or a type, not an element.
+    labels = [label if counted or not label.isdecimal() else "" for label, _ in atoms]
+    positions = [[float(value.lower().replace("d", "e")) for value in xyz] for _, xyz in atoms]
+    return Atoms(numbers=_atomic_numbers(labels), positions=positions)
+
+
+def _extended_frame(comment: str, lines: list[_Line]) -> Atoms:
+    """ASE reads the keys and columns; it is given a tidy frame, with labels that it knows."""
+    rows = [text for _, text in lines]
+    if "properties=" not in comment.lower() or "properties=species:s:1" in comment.lower():
+        labels, rests = zip(*([*row.split(None, 1), ""][:2] for row in rows), strict=True)
+        symbols = Atoms(numbers=_atomic_numbers(list(labels))).get_chemical_symbols()
+        rows = [f"{symbol} {rest}" for symbol, rest in zip(symbols, rests, strict=True)]
+    for key in ("Properties", "Lattice", "pbc"):
+        comment = re.sub(rf"(?i)\b{key}(?=\s*=)", key, comment)
+    try:
+        atoms = ase.io.read(io.StringIO("\n".join([str(len(rows)), comment, *rows, ""])), format="extxyz")
+    except Exception as error:  # ASE's parser raises many kinds
+        raise ValueError(
+            f"the frame from line {lines[0][0] - 2} is not valid extended XYZ ({error})"
+        ) from error
+    assert isinstance(atoms, Atoms)
+    return atoms
+
+
+def _xyz_frames(text: str) -> Iterator[Atoms]:
+    lines = list(enumerate(text.split("\n"), 1))
+    filled = [line for line in lines if line[1].strip(" \t,;")]
+    # Anything above the first count or atom is a title.
+    at = next(
+        (k for k, (_, line) in enumerate(filled) if _count(line) is not None or _atom(line)), len(filled)
+    )
+    if at < len(filled) and _count(filled[at][1]) is None:
+        yield _frame([line for line in filled[at:] if not line[1].lstrip().startswith("#")], counted=False)
+        return
+    while at < len(filled):
+        number, line = filled[at]
+        at += 1
+        if line.lstrip().startswith("#"):
+            continue
+        if not (count := _count(line)):
+            raise ValueError(f"line {number} should hold a number of atoms, but is {line.strip()[:60]!r}")
+        comment = filled[at][1] if at < len(filled) else ""
+        # The comment may be blank or left out. One that looks like an atom shows by leaving a line over.
+        following = filled[at + count][1] if at + count < len(filled) else ""
+        if _atom(comment) is None or (filled[at][0] == number + 1 and _atom(following) is not None):
+            at += 1
+        else:
+            comment = ""
+        body = filled[at : at + count]
+        if len(body) < count:
+            raise ValueError(f"line {number} announces {count:,} atoms, but only {len(body):,} lines follow")
+        at += count
+        is_extended = re.search(r"(?i)^\s*[\w-]+\s*=|\b(properties|lattice)\s*=", comment)
+        yield _extended_frame(comment, body) if is_extended else _frame(body, counted=True)
+
+
+def _read(path: Path) -> list[Atoms]:
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
+    try:
+        kind = filetype(str(path))
+    except UnknownFileTypeError:
+        kind = "extxyz"
+    is_xyz = kind == "extxyz" and path.suffix not in (".gz", ".bz2", ".xz")
+    if is_xyz or kind not in ioformats or path.suffix.lower() in _XYZ_SUFFIXES:
+        return list(_xyz_frames(path.read_text(encoding="utf-8-sig", errors="replace")))
+    try:
+        return list(ase.io.iread(path, ":", kind, do_not_split_by_at_sign=True))
+    except Exception as error:  # ASE's many readers raise many kinds
+        raise ValueError(f"ASE's {kind} reader says {type(error).__name__}: {error}") from error
+
+
+def read_structures(path: storage.PathLike) -> list[Atoms]:
+    """Every frame of a structure file. Atoms whose label is not an element get the symbol X."""
+    file = Path(path)
+    if not file.is_file():
+        raise ValueError(
+            f"cannot read {file}: {'it is a folder' if file.is_dir() else 'there is no such file'}"
+        )
+    try:
+        frames = _read(file)
+        if not frames or not all(frames):
+            raise ValueError("it holds no atoms (text must be UTF-8)")
+        for index, frame in enumerate(frames, 1):
+            if not np.isfinite(frame.positions).all():
+                raise ValueError(f"frame {index} has coordinates that are not finite")
+    except ValueError as error:
+        raise ValueError(f"cannot read {file}: {error}") from error
+    return frames
+
+
+def write_structures(path: storage.PathLike, frames: list[Atoms]) -> None:
+    """Write extended XYZ, whole or not at all."""
+    tidy = [frame.copy() for frame in frames]
+    for copy, frame in zip(tidy, frames, strict=True):
+        copy.calc = frame.calc
+        # A line break in a user's text would end the header line.
+        copy.info = {k: " ".join(v.splitlines()) if isinstance(v, str) else v for k, v in frame.info.items()}
+    with storage.replacing(path) as scratch:
+        ase.io.write(scratch, tidy, format="extxyz")
