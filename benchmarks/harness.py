@@ -18,11 +18,7 @@ def describe_machine(*packages):
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
     cpu = names[0].split(":")[1].strip() if names else platform.processor()
-    print(
-        f"{cpu}, Python {platform.python_version()}, "
-        + ", ".join(f"{p} {version(p)}" for p in packages)
-        + "\n"
-    )
+    print(f"{cpu}, Python {platform.python_version()}, " + ", ".join(f"{p} {version(p)}" for p in packages) + "\n")
 
 
 def measure(job, seconds=1.0, clock=time.process_time, prepare=None, least=3):

@@ -271,10 +271,7 @@ def timed(contender, device):
     spellings = contender if isinstance(contender, list) else [contender]
     clock = wall if device.startswith("cuda") else time.process_time
     runs = [
-        [
-            t * getattr(job, "scale", 1)
-            for t in harness.measure(job, clock=clock, prepare=getattr(job, "prepare", None))
-        ]
+        [t * getattr(job, "scale", 1) for t in harness.measure(job, clock=clock, prepare=getattr(job, "prepare", None))]
         for job in spellings
     ]
     return min(runs, key=statistics.median)

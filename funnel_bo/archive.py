@@ -40,9 +40,7 @@ class Archive:
                 held = self.landings[index]
                 lower = landing.energy < held.energy
                 kept = landing if lower else held
-                self.landings[index] = replace(
-                    kept, descriptor=held.descriptor, visits=held.visits + landing.visits
-                )
+                self.landings[index] = replace(kept, descriptor=held.descriptor, visits=held.visits + landing.visits)
                 self.energies[index] = kept.energy
                 return index, lower
         bisect.insort(self._by_projection, (projection, len(self.landings)))

@@ -270,9 +270,7 @@ class Coordinator:
                 "visits": np.array([landing.visits for landing in landings]),
                 "payloads": [landing.payload for landing in landings],
                 "modelled": np.array(list(self._modelled), dtype=np.int64),
-                "pending": [
-                    [ticket.id, ticket.source, ticket.descriptor] for ticket in self._pending.values()
-                ],
+                "pending": [[ticket.id, ticket.source, ticket.descriptor] for ticket in self._pending.values()],
                 "counters": [self._issued, self._version, self._dropped, self._width],
             }
 

@@ -1,6 +1,6 @@
 """FunnelModel: observations in, decisions out."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -136,9 +136,7 @@ class FunnelModel(GrowingGP):
         posterior = self.snapshot()
         if posterior.size == 0:
             return posterior.incumbent[0].clone()
-        return formulas.expected_improvement(*posterior.at_data(), posterior.incumbent)[
-            : posterior.size
-        ].max()
+        return formulas.expected_improvement(*posterior.at_data(), posterior.incumbent)[: posterior.size].max()
 
     @torch.no_grad()
     def sample_minima(self, extras: Any, n_samples: int) -> Tensor:
@@ -150,9 +148,7 @@ class FunnelModel(GrowingGP):
         if extras is not None and len(extras):
             more_mean, more_std = self._predict(extras, posterior)
             mean, std = torch.cat([mean, more_mean.flatten()]), torch.cat([std, more_std.flatten()])
-        return independent_minima(
-            mean, std, posterior.incumbent, count, np.random.default_rng(posterior.version)
-        )
+        return independent_minima(mean, std, posterior.incumbent, count, np.random.default_rng(posterior.version))
 
     def max_value_entropy(self, x: Any, minima: Any) -> Tensor:
         """Max-value entropy (Wang and Jegelka 2017), averaged over the finite ``minima``."""
@@ -174,9 +170,7 @@ class FunnelModel(GrowingGP):
             return posterior.energies.new_zeros(())
         projection = posterior.project(torch.atleast_2d(self._query(points, posterior)))
         noise_var = torch.full_like(projection.mean, posterior.hyperparameters.noise_var)
-        information = formulas.gibbon_information(
-            projection.mean, projection.variance, noise_var, self._minima(minima)
-        )
+        information = formulas.gibbon_information(projection.mean, projection.variance, noise_var, self._minima(minima))
         return (information + formulas.gibbon_repulsion(projection.covariance(projection), noise_var)).sum(-1)
 
     def _minima(self, minima: Any) -> Tensor:
@@ -209,9 +203,7 @@ class FunnelModel(GrowingGP):
         posterior, table, points, q = self._read_table(candidates, q)
         order = list(range(len(table)))
         if q and posterior.size:
-            scores = formulas.log_expected_improvement(
-                *self._predict_table(posterior, points), posterior.incumbent
-            )
+            scores = formulas.log_expected_improvement(*self._predict_table(posterior, points), posterior.incumbent)
             order = scores.argsort(descending=True, stable=True)[:q].tolist()
         return [table.sources[order[slot % len(order)]] for slot in range(q)]
 
@@ -243,10 +235,12 @@ class FunnelModel(GrowingGP):
                 self._replace_observations(*(part[pivots] for part in posterior.observations()))
             return report
 
-    def fit_hyperparameters(self) -> Self:
-        """Set the length scale, amplitude and noise by marginal likelihood with weak priors."""
+    def fit_hyperparameters(self, keep: Collection[str] = ()) -> Self:
+        """Set the length scale, amplitude and noise by marginal likelihood with weak priors, except those
+        named in ``keep``."""
+        kept = [checks.one_of("hyperparameter", name, ("length_scale", "amplitude", "noise")) for name in keep]
         with self._lock, bookkeeping():
-            self._configure(**asdict(fitted_hyperparameters(self._posterior, self.hyperparameters)))
+            self._configure(**asdict(fitted_hyperparameters(self._posterior, self.hyperparameters, kept)))
         return self
 
     def save(self, path: storage.PathLike) -> None:

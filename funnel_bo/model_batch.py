@@ -67,11 +67,7 @@ class FunnelModelBatch(Surrogate):
         """Give each model one row, ``(n_models, d)`` and ``(n_models,)``, or k: ``(n_models, k, d)`` and
         ``(n_models, k)``. Rows are skipped where ``mask``, shaped like ``y``, is false."""
         descriptors, energies = as_float64("x", x), as_float64("y", y)
-        if (
-            energies.ndim not in (1, 2)
-            or len(energies) != len(self)
-            or descriptors.shape[:-1] != energies.shape
-        ):
+        if energies.ndim not in (1, 2) or len(energies) != len(self) or descriptors.shape[:-1] != energies.shape:
             n = len(self)
             raise ValueError(
                 f"x and y must have shapes ({n}, d) and ({n},), or ({n}, k, d) and ({n}, k); "
@@ -111,9 +107,7 @@ class FunnelModelBatch(Surrogate):
         if posterior.size == 0:
             return self.incumbent
         at_sites = formulas.expected_improvement(*posterior.at_data(), posterior.incumbent)
-        return (
-            at_sites.where(posterior.factor.live.bool(), 0.0).amax(-1).where(posterior.counts > 0, torch.inf)
-        )
+        return at_sites.where(posterior.factor.live.bool(), 0.0).amax(-1).where(posterior.counts > 0, torch.inf)
 
     def save(self, path: storage.PathLike) -> None:
         storage.save(path, "FunnelModelBatch", self._stored_state())

@@ -33,7 +33,7 @@ def as_float64(name: str, value: Any) -> Tensor:
             raise ValueError(f"{name} must be in rows of one width")
         return torch.stack(list(value)).double()
     # from_numpy takes neither read-only nor reversed arrays.
-    return torch.from_numpy(np.require(as_array(name, value), requirements="CW"))
+    return torch.from_numpy(np.require(as_array(name, value), requirements=["C", "W"]))
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:

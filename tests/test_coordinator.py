@@ -34,16 +34,12 @@ def test_predictions_are_a_dense_gp_of_capped_standardised_energies():
         coordinator.tell(row, landscape(row) + 1)
         coordinator.predict(row)
         coordinator.tell(row, landscape(row))
-    np.testing.assert_allclose(
-        coordinator.predict(queries), [mean, np.sqrt(covariance.diagonal())], atol=1e-9
-    )
+    np.testing.assert_allclose(coordinator.predict(queries), [mean, np.sqrt(covariance.diagonal())], atol=1e-9)
 
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_picks_ignore_the_energy_unit_and_offset(policy):
-    picks = [
-        sources(told(40, *scale).ask(CANDIDATES, 8, policy)) for scale in ((1, 0), (1e-4, 3), (96.5, 1e5))
-    ]
+    picks = [sources(told(40, *scale).ask(CANDIDATES, 8, policy)) for scale in ((1, 0), (1e-4, 3), (96.5, 1e5))]
     assert picks[0] == picks[1] == picks[2] and len(picks[0]) == 8
 
 

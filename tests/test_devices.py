@@ -52,9 +52,7 @@ def tour(device, folder):
         qExpectedImprovement(model)(points[:4]),
         optimize_on_simplex(LogExpectedImprovement(model), 5)[1],
     ]
-    picks = [
-        assign(candidates, 5) for assign in (model.assign_by_mean, model.assign_q_ei, model.assign_gibbon)
-    ]
+    picks = [assign(candidates, 5) for assign in (model.assign_by_mean, model.assign_q_ei, model.assign_gibbon)]
     picks += [coordinator.ask(candidates, 3, policy) for policy in ("gibbon", "ei", "mes")]
     picks.append(model.compress(30).retained_rank)
     tensors.append(model.fit_hyperparameters().predict(rows)[0])

@@ -149,9 +149,7 @@ def test_information_ignores_non_finite_minima():
 def test_compression_is_lapacks_pivoted_cholesky(rank, noise):
     x, model = compositions(60), trained(60, noise=noise, length_scale=0.25)
     matrix = kernel_matrix(x, x, 0.25)
-    matrix[landscape(x).argmin(), landscape(x).argmin()] += (
-        1e-9  # makes the lowest energy LAPACK's first pivot
-    )
+    matrix[landscape(x).argmin(), landscape(x).argmin()] += 1e-9  # makes the lowest energy LAPACK's first pivot
     lower, pivots, reached, _ = dpstrf(matrix, tol=noise**2, lower=1)
     kept = pivots[: min(rank, reached)] - 1
     residual = 1 - (np.tril(lower)[:, : len(kept)] ** 2).sum() / matrix.trace()

@@ -37,9 +37,7 @@ def dense_posterior(x, y, queries, noise=0.01, prior_mean=None, **kernel):
     prior_mean = y.mean() if prior_mean is None else prior_mean
     cross = kernel_matrix(x, queries, **kernel)
     weights = np.linalg.solve(kernel_matrix(x, x, **kernel) + noise**2 * np.eye(len(x)), cross)
-    return prior_mean + weights.T @ (y - prior_mean), kernel_matrix(
-        queries, queries, **kernel
-    ) - cross.T @ weights
+    return prior_mean + weights.T @ (y - prior_mean), kernel_matrix(queries, queries, **kernel) - cross.T @ weights
 
 
 def assert_matches_dense(model, x, y, queries):

@@ -46,8 +46,7 @@ class Assignment:
             return [], []
         device = self.rows.device
         families_there, counts_there, pending_there = (
-            moved(torch.from_numpy(array), device)
-            for array in (families, counts, np.array(pending, np.int64))
+            moved(torch.from_numpy(array), device) for array in (families, counts, np.array(pending, np.int64))
         )
         choices = greedy.Choices(self.rows[: len(table)], families_there, counts_there, cap or math.inf)
         picks, scores = greedy.pick_greedily(self.belief, self.score, choices, q, self.rows[pending_there])

@@ -33,9 +33,7 @@ class Choices:
         return Choices(rows, rows, like.new_zeros(count), cap)
 
 
-def pick_greedily(
-    belief: Belief, score: Score, choices: Choices, q: int, pending: Tensor
-) -> tuple[Tensor, Tensor]:
+def pick_greedily(belief: Belief, score: Score, choices: Choices, q: int, pending: Tensor) -> tuple[Tensor, Tensor]:
     """``(q,)`` indices of choices and their scores, after conditioning on the belief's rows ``pending``.
 
     The caller makes sure that the caps leave room for q picks.
@@ -61,14 +59,12 @@ def pick_greedily(
 
 def gibbon_score(belief: Belief, minima: Tensor) -> Score:
     """The gain in `gibbon_batch` from one more point: its information plus the log of its new pivot."""
-    parts = zip(*(t.split(4096) for t in (belief.mean, belief.variance, belief.noise_var)), strict=True)
+    parts = zip(belief.mean.split(4096), belief.variance.split(4096), belief.noise_var.split(4096), strict=True)
     information = torch.cat([formulas.gibbon_information(*part, minima) for part in parts])
     total = belief.variance + belief.noise_var
 
     def score(conditioning: Conditioning) -> Tensor:
-        return torch.add(
-            information, (conditioning.variance + belief.noise_var).div_(total).log_(), alpha=0.5
-        )
+        return torch.add(information, (conditioning.variance + belief.noise_var).div_(total).log_(), alpha=0.5)
 
     return score
 
@@ -79,16 +75,12 @@ def _remaining_std(conditioning: Conditioning) -> Tensor:
 
 def log_ei_score(belief: Belief, best: Tensor) -> Score:
     """log EI with the variance conditioned on the picks so far, and the mean left alone."""
-    return lambda conditioning: formulas.log_expected_improvement(
-        belief.mean, _remaining_std(conditioning), best
-    )
+    return lambda conditioning: formulas.log_expected_improvement(belief.mean, _remaining_std(conditioning), best)
 
 
 def entropy_score(belief: Belief, minima: Tensor) -> Score:
     """The log of max-value entropy, with the variance conditioned on the picks so far."""
-    return lambda conditioning: formulas.max_value_entropy(
-        belief.mean, _remaining_std(conditioning), minima
-    ).log()
+    return lambda conditioning: formulas.max_value_entropy(belief.mean, _remaining_std(conditioning), minima).log()
 
 
 def pick_by_q_ei(

@@ -20,20 +20,14 @@ def _lowest_draws(
     for part in lowest.split(max(_DRAWS_PER_CHUNK // len(mean), 1)):
         draws = mean
         if root is not None:
-            draws = torch.addmm(
-                draws, standard_normal(rng, (len(part), len(root)), mean.device).to(mean), root
-            )
+            draws = torch.addmm(draws, standard_normal(rng, (len(part), len(root)), mean.device).to(mean), root)
         if std is not None:
-            draws = torch.addcmul(
-                draws, standard_normal(rng, (len(part), len(std)), mean.device).to(mean), std
-            )
+            draws = torch.addcmul(draws, standard_normal(rng, (len(part), len(std)), mean.device).to(mean), std)
         torch.amin(draws, -1, out=part)
     return lowest
 
 
-def independent_minima(
-    mean: Tensor, std: Tensor, cap: Tensor, count: int, rng: np.random.Generator
-) -> Tensor:
+def independent_minima(mean: Tensor, std: Tensor, cap: Tensor, count: int, rng: np.random.Generator) -> Tensor:
     """Minima over independent draws from ``(m,)`` marginals, capped; NaN marginals take no part."""
     if len(mean) == 0:
         return cap.expand(count).clone()

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 from botorch.acquisition import AcquisitionFunction
-from scipy.optimize import minimize
 from torch import Tensor
 
 from funnel_bo import checks
 from funnel_bo.acquisition.greedy import MAX_BATCH
+from funnel_bo.optimise import minimise_in_box
 
 # Just inside the faces, where the Hellinger kernel still has a gradient. The share there is 1e-18.
 _EDGE = 1e-9
@@ -46,7 +46,7 @@ def _best_point(acquisition: AcquisitionFunction, table: Tensor, n_restarts: int
 
     flat = starts.flatten().double().cpu().numpy()
     with torch.enable_grad():
-        fit = minimize(loss, flat, jac=True, bounds=[(_EDGE, 1)] * len(flat), options={"maxiter": 100})
+        fit = minimise_in_box(loss, flat, [(_EDGE, 1)] * len(flat), maxiter=100)
     with torch.no_grad():
         # The restarts share one line search, so a single one may have ended worse than it began.
         finalists = _shares(torch.cat([table.new_tensor(fit.x).view_as(starts), starts]))

@@ -35,9 +35,7 @@ class Table:
         if descriptors.ndim != 2:
             raise ValueError(f"each candidate's descriptor must be a vector, got {rows[0][1]!r}")
         finite = np.isfinite(descriptors).all(-1)
-        return Table(
-            [row[0] for row, keep in zip(rows, finite.tolist(), strict=True) if keep], descriptors[finite]
-        )
+        return Table([row[0] for row, keep in zip(rows, finite.tolist(), strict=True) if keep], descriptors[finite])
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -50,9 +48,7 @@ class Table:
         except TypeError as error:
             raise TypeError(f"source ids must be hashable ({error})") from error
 
-    def sample(
-        self, q: int, cap: int | None, taken: Mapping[Any, int], rng: np.random.Generator
-    ) -> list[int]:
+    def sample(self, q: int, cap: int | None, taken: Mapping[Any, int], rng: np.random.Generator) -> list[int]:
         """Up to q rows at random, within the caps; none repeats before every open row is used."""
         families, numbers = self.families()
         room = [math.inf if cap is None else cap - taken.get(source, 0) for source in numbers]

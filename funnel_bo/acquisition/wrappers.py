@@ -160,9 +160,7 @@ class qExpectedImprovement(_Improvement):
 
     def _base_samples(self, width: int, like: Tensor) -> Tensor:
         """``(n_samples, width)`` normals. Columns come in blocks, so each is the same at any width."""
-        blocks = [
-            _sobol_normals(self.n_samples, self.seed, block) for block in range(-(-width // _SOBOL_BLOCK))
-        ]
+        blocks = [_sobol_normals(self.n_samples, self.seed, block) for block in range(-(-width // _SOBOL_BLOCK))]
         normals = np.hstack([blocks[0][:, :width], *blocks[1:]])[:, :width]
         return moved(torch.from_numpy(normals), like.device).to(like.dtype)
 
@@ -254,7 +252,7 @@ class Gibbon(_Information):
         mean, covariance = self._joint(X)
         variance = covariance.diagonal(dim1=-2, dim2=-1).clamp_min(1e-300)
         noise_var = noise_variance(self.model, X, variance)
-        own = (part[..., -q:] for part in (mean, variance, noise_var))
+        own = (mean[..., -q:], variance[..., -q:], noise_var[..., -q:])
         repulsion = formulas.gibbon_repulsion(covariance, noise_var)[..., -q:]
         return (formulas.gibbon_information(*own, self.minima) + repulsion).sum(-1)
 

@@ -51,10 +51,10 @@ class SnapshotGP(ExactGP, GPyTorchModel, FantasizeMixin):
         """The prior, through the GPyTorch modules: this is what a marginal likelihood differentiates."""
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
-    def __call__(self, *inputs: Tensor, **kwargs: Any) -> MultivariateNormal:
+    def __call__(self, x: Tensor, **kwargs: Any) -> MultivariateNormal:
         if self.training:
-            return self.forward(*inputs)
-        return self._distribution(*inputs, observation_noise=False)
+            return self.forward(x)
+        return self._distribution(x, observation_noise=False)
 
     def _distribution(self, x: Tensor, observation_noise: bool | Tensor) -> MultivariateNormal:
         belief, root = self._beliefs()
@@ -117,9 +117,7 @@ class SnapshotGP(ExactGP, GPyTorchModel, FantasizeMixin):
 class FantasyModel(SnapshotGP):
     """The result of conditioning or fantasising. It shares its parent's factor and is read-only."""
 
-    def __init__(
-        self, parent: SnapshotGP, belief: Conditioned, root: Posterior, X: Tensor, Y: Tensor
-    ) -> None:
+    def __init__(self, parent: SnapshotGP, belief: Conditioned, root: Posterior, X: Tensor, Y: Tensor) -> None:
         super().__init__(None, None, parent.likelihood)
         self.covar_module = parent.covar_module
         self._belief, self._root = belief, root
@@ -163,6 +161,4 @@ class FantasyModel(SnapshotGP):
     @staticmethod
     def _refuse_change(attempted: bool) -> None:
         if attempted:
-            raise TypeError(
-                "a conditioned model is read-only; call observe() on the FunnelModel and fit that"
-            )
+            raise TypeError("a conditioned model is read-only; call observe() on the FunnelModel and fit that")

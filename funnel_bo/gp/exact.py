@@ -32,7 +32,7 @@ class GrowingGP(Surrogate, SnapshotGP):
     def __init__(self, metric: str, settings: Hyperparameters, device: Device | None) -> None:
         kernel = KERNELS[checks.one_of("metric", metric, KERNELS)]
         with CPU, bookkeeping():
-            SnapshotGP.__init__(self, None, None, GaussianLikelihood(noise_constraint=_logarithmic()))
+            super().__init__(None, None, GaussianLikelihood(noise_constraint=_logarithmic()))
             base = kernel(lengthscale_constraint=_logarithmic())
             self.covar_module = ScaleKernel(base, outputscale_constraint=_logarithmic())
             self._start(metric, settings, (), device)
@@ -76,9 +76,7 @@ class GrowingGP(Surrogate, SnapshotGP):
         return self._settings
 
     def _adopt(self, settings: Hyperparameters) -> None:
-        self._written = [
-            math.log(v) for v in (settings.length_scale, settings.amplitude**2, settings.noise_var)
-        ]
+        self._written = [math.log(v) for v in (settings.length_scale, settings.amplitude**2, settings.noise_var)]
         for (owner, name), value in zip(self._raw, self._written, strict=True):
             owner[name].data.fill_(value)
         self._settings = settings
@@ -144,12 +142,8 @@ class GrowingGP(Surrogate, SnapshotGP):
             x = held if inputs is None else as_float64("inputs", inputs)
             y = held_energies if targets is None else as_float64("targets", targets)
             if x.ndim != 2 or y.shape != x.shape[:1] or (strict and x.shape != held.shape):
-                wanted = (
-                    f"{list(held.shape)} and [{len(held)}], or strict=False" if strict else "(n, d) and (n,)"
-                )
-                raise ValueError(
-                    f"inputs and targets need shapes {wanted}; got {list(x.shape)}, {list(y.shape)}"
-                )
+                wanted = f"{list(held.shape)} and [{len(held)}], or strict=False" if strict else "(n, d) and (n,)"
+                raise ValueError(f"inputs and targets need shapes {wanted}; got {list(x.shape)}, {list(y.shape)}")
             x, y = self._incoming(x, y)
             n = len(held)
             if not (n and torch.equal(x[:n], held) and y[:n].isfinite().all()):

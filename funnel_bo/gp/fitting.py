@@ -1,15 +1,16 @@
 """Hyperparameters by marginal likelihood, with weak priors that follow the scales of the data."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 
 from funnel_bo.gp.hyperparameters import NOISE_FLOOR, Hyperparameters
 from funnel_bo.gp.posterior import Posterior
+from funnel_bo.optimise import minimise_in_box
 
 # Each step costs n^3, and three numbers are well determined by this many sites.
 MAX_FITTED_SITES = 1500
@@ -40,7 +41,7 @@ def _loss(logs: np.ndarray, squared: Tensor, residuals: Tensor, gradient: bool) 
     return value, slope
 
 
-def fitted_hyperparameters(posterior: Posterior, current: Hyperparameters) -> Hyperparameters:
+def fitted_hyperparameters(posterior: Posterior, current: Hyperparameters, keep: Collection[str]) -> Hyperparameters:
     """The most probable hyperparameters; ``current`` if the energies are all equal and so have no scale."""
     if posterior.size < 3:
         raise ValueError(f"fitting hyperparameters needs at least 3 observations, got {posterior.size}")
@@ -56,13 +57,24 @@ def fitted_hyperparameters(posterior: Posterior, current: Hyperparameters) -> Hy
     typical = float(squared[squared > 0].median())
     data = (squared / typical, residuals[rows] / spread)
 
-    ranked = sorted(_STARTS, key=lambda logs: _loss(logs, *data, False)[0])
-    fits = [
-        minimize(_loss, start, (*data, True), "L-BFGS-B", jac=True, bounds=_BOUNDS, options={"ftol": 1e-8})
-        for start in ranked[: 3 if len(rows) <= 200 else 1]
-    ]
-    length, amplitude, noise = np.exp(min(fits, key=lambda fit: fit.fun).x).tolist()
-    amplitude *= spread
-    return replace(
-        current, length_scale=length * math.sqrt(typical), amplitude=amplitude, noise=noise * amplitude
-    )
+    units = {"length_scale": math.sqrt(typical), "amplitude": spread, "noise": spread}
+    held = np.log([getattr(current, name) / unit for name, unit in units.items()])
+    is_held = np.array([name in keep for name in units])
+
+    def with_held(logs: np.ndarray) -> np.ndarray:
+        logs = np.where(is_held, held, logs)
+        if is_held[2]:  # the third coordinate is relative to the second
+            logs[2] = max(held[2] - logs[1], _BOUNDS[2, 0])
+        return logs
+
+    def loss(logs: np.ndarray, gradient: bool = True) -> tuple[float, np.ndarray]:
+        logs = with_held(logs)
+        value, slope = _loss(logs, *data, gradient)
+        slope[1] -= slope[2] * (is_held[2] and logs[2] > _BOUNDS[2, 0])
+        return value, slope * ~is_held
+
+    ranked = sorted(_STARTS, key=lambda logs: loss(logs, False)[0])
+    fits = [minimise_in_box(loss, start, _BOUNDS, ftol=1e-8) for start in ranked[: 3 if len(rows) <= 200 else 1]]
+    length, amplitude, noise = np.exp(with_held(min(fits, key=lambda fit: fit.fun).x)).tolist()
+    fitted = zip(units.items(), (length, amplitude, noise * amplitude), strict=True)
+    return replace(current, **{name: unit * value for (name, unit), value in fitted if name not in keep})

@@ -106,9 +106,7 @@ class HellingerKernel(DescriptorKernel):
         # On a face the true slope is infinite and the clamp's is zero, which would trap an optimiser there.
         # This term is zero in value and gives a finite slope of the right sign.
         fixed = descriptors.detach()
-        return roots + (descriptors - fixed) * (fixed <= 0) * _FACE_SLOPE / fixed.sum(-1, True).clamp_min(
-            1e-12
-        )
+        return roots + (descriptors - fixed) * (fixed <= 0) * _FACE_SLOPE / fixed.sum(-1, True).clamp_min(1e-12)
 
     @staticmethod
     def refused(descriptors: Tensor) -> Tensor:
@@ -118,7 +116,8 @@ class HellingerKernel(DescriptorKernel):
     @classmethod
     def check(cls, descriptors: Tensor, allow_zero: bool = False) -> None:
         descriptors = descriptors.detach()
-        if descriptors.numel() == 0 or descriptors.min().item() > 0:
+        lowest = descriptors.min().item() if descriptors.numel() else 1
+        if lowest > 0 or (lowest == 0 and descriptors.any(-1).all()):
             return
         refused = cls.refused(descriptors)
         if allow_zero:

@@ -98,9 +98,7 @@ class Posterior:
             origin = embedded.flatten(0, -2).sum(0) / usable.sum().clamp_min(1)
             base = replace(self.cleared(descriptors.shape[-1]), origin=origin, wide=False)
         held, new = (self.kernel.normalise(rows) for rows in (base.descriptors, descriptors))
-        lowered, energies, fresh = merge_duplicates(
-            held, base.energies, base.factor.live, new, energies, usable
-        )
+        lowered, energies, fresh = merge_duplicates(held, base.energies, base.factor.live, new, energies, usable)
         coordinates = base.coordinates(descriptors)
         gained = fresh.sum(-1)
         facts = [

@@ -137,9 +137,7 @@ class Surrogate:
     @staticmethod
     def _check_width(descriptors: Tensor, posterior: Posterior) -> None:
         if descriptors.ndim == 0 or descriptors.shape[-1] == 0:
-            raise ValueError(
-                f"a descriptor needs at least one component, got shape {list(descriptors.shape)}"
-            )
+            raise ValueError(f"a descriptor needs at least one component, got shape {list(descriptors.shape)}")
         if posterior.size and descriptors.shape[-1] != posterior.width:
             raise ValueError(
                 f"descriptor width must be {posterior.width}, like those observed, got {descriptors.shape[-1]}"
@@ -171,8 +169,6 @@ class Surrogate:
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._configure(**state["hyperparameters"])
-        self._replace_observations(
-            torch.from_numpy(state["descriptors"]), torch.from_numpy(state["energies"])
-        )
+        self._replace_observations(torch.from_numpy(state["descriptors"]), torch.from_numpy(state["energies"]))
         self._version = state["version"]
         self._posterior = replace(self._posterior, version=self._version)

@@ -25,7 +25,5 @@ def as_potential(source: Any, atoms: Any = None) -> Potential:
     if not hasattr(source, "get_forces"):
         raise TypeError(f"potential must be a Potential, an ASE calculator or a torch module, got {source!r}")
     if atoms is None:
-        raise ValueError(
-            "an ASE calculator needs to know the elements: give a formula, such as 'Cu38', or atoms"
-        )
+        raise ValueError("an ASE calculator needs to know the elements: give a formula, such as 'Cu38', or atoms")
     return CalculatorPotential(source, atoms)

@@ -26,9 +26,7 @@ class Factory:
         try:
             return factory(**self.arguments)
         except TypeError as error:
-            raise ValueError(
-                f"cannot build the potential {self.target!r} from {self.arguments}: {error}"
-            ) from error
+            raise ValueError(f"cannot build the potential {self.target!r} from {self.arguments}: {error}") from error
 
 
 class CalculatorPotential(HostPotential):
@@ -36,9 +34,7 @@ class CalculatorPotential(HostPotential):
 
     def __init__(self, calculator: Any, atoms: Atoms) -> None:
         if atoms.constraints:
-            raise ValueError(
-                f"constraints are not supported, got {atoms.constraints}; remove them from the atoms"
-            )
+            raise ValueError(f"constraints are not supported, got {atoms.constraints}; remove them from the atoms")
         self.calculator, self.atoms = calculator, atoms.copy()
 
     @property
@@ -55,7 +51,7 @@ class CalculatorPotential(HostPotential):
             raise ValueError(f"positions must hold {len(self.atoms)} atoms, got {positions.shape[1]}")
         energy, gradient = np.empty(len(positions)), np.empty(positions.shape)
         for index, structure in enumerate(positions):
-            if np.array_equal(self.atoms.positions, structure):
+            if np.abs(self.atoms.positions - structure).max() <= 1e-13 * np.abs(structure).max():
                 self.reset()  # a repeat is a request for a second opinion, not for the cached answer
             self.atoms.positions = structure
             try:

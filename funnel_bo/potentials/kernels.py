@@ -128,9 +128,7 @@ def energy_by_axis(kind: int, parameters: np.ndarray, x: np.ndarray, gradient: n
 
 
 @jit
-def evaluate_batch(
-    kind: int, parameters: np.ndarray, x: np.ndarray, energy: np.ndarray, gradient: np.ndarray
-) -> None:
+def evaluate_batch(kind: int, parameters: np.ndarray, x: np.ndarray, energy: np.ndarray, gradient: np.ndarray) -> None:
     """Fill ``(batch,)`` energies and ``(batch, 3, n)`` gradients."""
     for index in range(len(x)):
         energy[index] = energy_by_axis(kind, parameters, x[index], gradient[index])

@@ -51,9 +51,7 @@ _MAX_FAILURES, _MAX_SETBACKS, _MAX_IDLE_STEPS, _MAX_STEPS = 3, 6, 40, 1000
 _OPTIMISM, _SLACK = 6.0, 0.5
 
 
-def new_state(
-    tolerance: float, ceiling: float, patience: int, max_calls: int, stiffness: float
-) -> np.ndarray:
+def new_state(tolerance: float, ceiling: float, patience: int, max_calls: int, stiffness: float) -> np.ndarray:
     state = np.zeros(1, STATE)
     state["tolerance"], state["ceiling"], state["max_calls"] = tolerance, ceiling, max_calls
     state["patience"], state["stiffness"], state["steps"], state["least_fall"] = (
@@ -88,9 +86,7 @@ def _set_trial(vectors: np.ndarray, factor: float) -> None:
 
 
 @helper
-def _accept(
-    state: np.ndarray, vectors: np.ndarray, pairs: np.ndarray, bonds: np.ndarray, energy: float
-) -> None:
+def _accept(state: np.ndarray, vectors: np.ndarray, pairs: np.ndarray, bonds: np.ndarray, energy: float) -> None:
     s = state[0]
     step, gradient, new_gradient = vectors[_STEP], vectors[GRADIENT], vectors[TRIAL_GRADIENT]
     curvature = dot(step, new_gradient) - dot(step, gradient) if s.steps >= 0 else 0.0
@@ -144,14 +140,12 @@ def _choose_step(state: np.ndarray, vectors: np.ndarray, pairs: np.ndarray, bond
 
 
 @jit
-def advance(
-    state: np.ndarray, vectors: np.ndarray, pairs: np.ndarray, bonds: np.ndarray, energy: float
-) -> int:
+def advance(state: np.ndarray, vectors: np.ndarray, pairs: np.ndarray, bonds: np.ndarray, energy: float) -> int:
     """Take in the energy at `TRIAL`, NaN if the call failed, and set the next trial."""
     s = state[0]
     s.calls += 1
-    squared_gradient = dot(vectors[TRIAL_GRADIENT], vectors[TRIAL_GRADIENT])
-    failed = not np.isfinite(energy + squared_gradient)
+    # Not isfinite, which numba computes as x - x, and fast math folds that to zero.
+    failed = not abs(energy) + dot(vectors[TRIAL_GRADIENT], vectors[TRIAL_GRADIENT]) < np.inf
     accepted = not failed
     shrink = 0.5
     if accepted and s.steps >= 0:
@@ -159,9 +153,7 @@ def advance(
         before, after = dot(vectors[GRADIENT], vectors[_STEP]), dot(vectors[TRIAL_GRADIENT], vectors[_STEP])
         # An energy that the slopes at both ends cannot explain comes from a faulty call, or follows one.
         allowed = 2 * (abs(before) + abs(after)) + 0.3
-        failed = change < -allowed or (
-            change > allowed and _largest(vectors[_STEP], 0.0, vectors[_STEP]) < 0.02
-        )
+        failed = change < -allowed or (change > allowed and _largest(vectors[_STEP], 0.0, vectors[_STEP]) < 0.02)
         accepted = not failed and (change <= 0 or (change < _NOISE and before + after <= 0))
         if change > 0:
             shrink = min(max(-before / (2 * (change - before)), 0.1), 0.5)
@@ -201,11 +193,10 @@ def run_compiled(
     bonds: np.ndarray,
     kind: int,
     parameters: np.ndarray,
-    length: float,
-    unit: float,
-    zero: float,
+    scales: np.ndarray,
 ) -> int:
     """Drive `advance` with a built-in potential, with no Python in the loop."""
+    length, unit, zero = scales[0], scales[1], scales[2]
     trial, gradient = vectors[TRIAL], vectors[TRIAL_GRADIENT]
     real = np.empty(len(trial))
     status = RUNNING

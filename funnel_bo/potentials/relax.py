@@ -125,12 +125,13 @@ def _run_in_step(
 
 
 def _run_compiled(potential: CompiledPotential, units: Units, procedure: Procedure[Result]) -> Result:
-    arguments = (potential.kind, potential.parameters, units.length, units.energy, units.zero)
+    parameters, scales = potential.parameters, np.array([units.length, units.energy, units.zero])
     try:
         request = next(procedure)
         while True:
             relaxation = _Relaxation(request, units)
-            request = procedure.send(relaxation.result(lbfgs.run_compiled(*relaxation.arrays, *arguments)))
+            status = lbfgs.run_compiled(*relaxation.arrays, potential.kind, parameters, scales)
+            request = procedure.send(relaxation.result(status))
     except StopIteration as stop:
         return stop.value
 
@@ -143,9 +144,7 @@ def is_compiled(potential: Potential) -> bool:
     )
 
 
-def run(
-    potential: Potential, units: Units, procedures: Sequence[Procedure[Result]]
-) -> Iterator[tuple[int, Result]]:
+def run(potential: Potential, units: Units, procedures: Sequence[Procedure[Result]]) -> Iterator[tuple[int, Result]]:
     """Yield each procedure's index and result as it finishes."""
     if not isinstance(potential, HostPotential):
         yield from _run_in_step(potential, units, dict(enumerate(procedures)))

@@ -60,15 +60,9 @@ def _numbers(composition: Any) -> np.ndarray:
     elif isinstance(composition, Atoms):
         counts = Counter(composition.numbers.tolist())
     else:
-        counts = {
-            0: checks.integer("size", int(composition) if isinstance(composition, str) else composition, 2)
-        }
+        counts = {0: checks.integer("size", int(composition) if isinstance(composition, str) else composition, 2)}
     checks.integer("size", sum(counts.values()), 2, MAX_ATOMS)
-    return (
-        composition.numbers
-        if isinstance(composition, Atoms)
-        else np.repeat(list(counts), list(counts.values()))
-    )
+    return composition.numbers if isinstance(composition, Atoms) else np.repeat(list(counts), list(counts.values()))
 
 
 def _in_order(frame: Atoms, numbers: np.ndarray, label: str) -> Atoms:
@@ -93,22 +87,15 @@ def template_and_starts(composition: Any, start: Any) -> tuple[Atoms, list[Atoms
     """
     numbers = _numbers(composition)
     frames = read_starts(start)
-    starts = [
-        _in_order(frame, numbers, f"starting structure {index + 1}") for index, frame in enumerate(frames)
-    ]
+    starts = [_in_order(frame, numbers, f"starting structure {index + 1}") for index, frame in enumerate(frames)]
     template = Atoms(numbers)
     model = _in_order(composition, numbers, "composition") if isinstance(composition, Atoms) else None
     if model is not None or starts:
         model = starts[0] if model is None else model
         template = Atoms(numbers if numbers.any() else model.numbers, cell=model.cell, pbc=model.pbc)
         template.info = {key: value for key, value in model.info.items() if key not in _RESULT_KEYS}
-        template.arrays.update(
-            {name: model.arrays[name].copy() for name in _PASSED_ARRAYS if model.has(name)}
-        )
-        starts = [
-            _in_order(frame, template.numbers, f"starting structure {i + 1}")
-            for i, frame in enumerate(starts)
-        ]
+        template.arrays.update({name: model.arrays[name].copy() for name in _PASSED_ARRAYS if model.has(name)})
+        starts = [_in_order(frame, template.numbers, f"starting structure {i + 1}") for i, frame in enumerate(starts)]
     return template, starts
 
 

@@ -80,9 +80,7 @@ class _Descent:
         if remaining < 2:
             outcome.cut_short = True
             return None
-        patience = round(
-            (45 if self.task.kind == "disturbed" else 15) * max(len(positions) / 100, 1) ** (1 / 3)
-        )
+        patience = round((45 if self.task.kind == "disturbed" else 15) * max(len(positions) / 100, 1) ** (1 / 3))
         relaxed = yield Relax(positions - positions.mean(0), tolerance, remaining, ceiling, patience)
         outcome.calls += relaxed.calls
         outcome.relaxations += tolerance == LOOSE
@@ -107,9 +105,7 @@ class _Descent:
             outcome.calls,
         )
 
-    def land(
-        self, positions: np.ndarray, below: float = math.inf
-    ) -> Generator[Relax, Relaxed, Minimum | None]:
+    def land(self, positions: np.ndarray, below: float = math.inf) -> Generator[Relax, Relaxed, Minimum | None]:
         jittered = positions + self.rng.normal(0, _JITTER, positions.shape)
         minimum = yield from self.relax(jittered, LOOSE, min(below, self.ceiling))
         if minimum is not None:
@@ -171,9 +167,7 @@ class _Descent:
                     break
             return self.outcome
         # The pair model knows nothing of strain, and would undo a symmetric or given structure's advantage.
-        current = yield from self.land(
-            self.rearranged(task.positions)[0] if task.kind == "grown" else task.positions
-        )
+        current = yield from self.land(self.rearranged(task.positions)[0] if task.kind == "grown" else task.positions)
         if current is not None:
             current = yield from self.improve_surface(current)
             if task.swap_weights is not None:

@@ -91,9 +91,7 @@ def find_minimum(
         "energy_scale": checks.optional(checks.positive, "energy_scale", energy_scale),
         "window": checks.optional(checks.positive, "window", window),
         "max_isomers": checks.integer("max_isomers", max_isomers, 1, 1_000),
-        "descriptor": descriptor
-        if isinstance(descriptor, str)
-        else getattr(descriptor, "__name__", "custom"),
+        "descriptor": descriptor if isinstance(descriptor, str) else getattr(descriptor, "__name__", "custom"),
     }
     budget = None if budget is None else checks.integer("budget", budget)
     seconds = checks.optional(checks.positive, "seconds", seconds)
@@ -119,11 +117,7 @@ def find_minimum(
         if isinstance(adapted, HostPotential):
             stack.enter_context(_one_torch_thread())
         if state is None:
-            guess = (
-                adapted.length_hint
-                if isinstance(adapted, CompiledPotential)
-                else cluster.length_guess(template)
-            )
+            guess = adapted.length_hint if isinstance(adapted, CompiledPotential) else cluster.length_guess(template)
             centre = np.zeros(3) if is_compiled(adapted) else template.cell.sum(0) / 2
             calibration = find_units(adapted, len(template), guess, centre, length_scale, energy_scale)
             units = calibration.units
@@ -136,14 +130,10 @@ def find_minimum(
         )
         pool = Workers(workers, adapted, Job(shipped, template, units, terrain, uuid.uuid4().hex))
         stack.callback(pool.close)
-        run = Run(
-            search, pool, Limits(budget, seconds, stop_at, settings["max_isomers"]), folder, progress, started
-        )
+        run = Run(search, pool, Limits(budget, seconds, stop_at, settings["max_isomers"]), folder, progress, started)
         if state is None or folder is None:
             rng = np.random.default_rng(settings["seed"])
-            search.starts = [
-                cluster.reduced_start(frame, units.length, terrain.closest, rng) for frame in starts
-            ]
+            search.starts = [cluster.reduced_start(frame, units.length, terrain.closest, rng) for frame in starts]
             search.cost.evaluations, search.cost.failures = calibration.calls, calibration.failures
         else:
             run.restore(state, folder.saved_best())

@@ -26,9 +26,7 @@ def _draw_history(axes: Any, result: SearchResult, span: float) -> None:
 
 def _draw_morphologies(axes: Any, result: SearchResult, span: float) -> None:
     fcc, five_fold, energies = result.morphologies[np.argsort(-result.morphologies[:, 2])].T
-    dots = axes.scatter(
-        100 * fcc, 100 * five_fold, 22, energies - result.energy, vmin=0, vmax=span, cmap="viridis"
-    )
+    dots = axes.scatter(100 * fcc, 100 * five_fold, 22, energies - result.energy, vmin=0, vmax=span, cmap="viridis")
     axes.scatter(100 * fcc[-1], 100 * five_fold[-1], 140, "none", edgecolors="C3", linewidths=1.5)
     axes.set(xlabel="fcc bonds (%)", ylabel="five-fold bonds (%)", title="Lowest of each morphology")
     axes.figure.colorbar(dots, label="energy above the best", extend="max")
@@ -39,17 +37,13 @@ def _draw_structure(axes: Any, result: SearchResult) -> None:
     centred = (atoms.positions - atoms.positions.mean(0)) / result.length_scale
     moments, directions = np.linalg.eigh(centred.T @ centred)
     # Look down the most distinct principal axis, which is the symmetry axis if there is one.
-    view = (
-        centred @ directions[:, [1, 2, 0] if moments[1] - moments[0] > moments[2] - moments[1] else [0, 1, 2]]
-    )
+    view = centred @ directions[:, [1, 2, 0] if moments[1] - moments[0] > moments[2] - moments[1] else [0, 1, 2]]
     radii = 0.47 * covalent_radii[atoms.numbers] / covalent_radii[atoms.numbers].mean()
     nearness = (view[:, 2] - view[:, 2].min()) / (np.ptp(view[:, 2]) + 1e-3)
     for atom in np.argsort(nearness):
         colour = jmol_colors[atoms.numbers[atom]] if atoms.numbers[atom] else np.array([0.5, 0.75, 0.95])
         shaded = colour * (0.5 + 0.5 * nearness[atom])
-        axes.add_patch(
-            Circle(view[atom, :2], radii[atom], facecolor=shaded, edgecolor="black", linewidth=0.5)
-        )
+        axes.add_patch(Circle(view[atom, :2], radii[atom], facecolor=shaded, edgecolor="black", linewidth=0.5))
     name = atoms.get_chemical_formula() if atoms.numbers.any() else f"{len(atoms)} atoms"
     axes.set(aspect="equal", title=f"{name}, {result.energy:.9g}")
     axes.autoscale()

@@ -74,11 +74,7 @@ class RunFolder:
             return None
         stored = stored_settings(self.path) if resume else None
         if stored is None:
-            remedy = (
-                "it cannot be resumed without settings.json"
-                if resume
-                else "resume it or choose another folder"
-            )
+            remedy = "it cannot be resumed without settings.json" if resume else "resume it or choose another folder"
             raise ValueError(f"{self.path} already holds a run ({held[0]}); {remedy}")
         for name, value in settings.items():
             if stored.get(name) != value:

@@ -11,9 +11,7 @@ _ON_AXIS = 0.6  # an image this near its original is the same atom
 
 
 @helper
-def _place_orbit(
-    atoms: np.ndarray, n: int, point: np.ndarray, turn: np.ndarray, order: int, orbit: np.ndarray
-) -> int:
+def _place_orbit(atoms: np.ndarray, n: int, point: np.ndarray, turn: np.ndarray, order: int, orbit: np.ndarray) -> int:
     """Add a point and those of its images under ``turn`` that fit. Returns the new number of atoms."""
     for axis in range(3):
         orbit[0, axis] = point[axis]
@@ -110,5 +108,5 @@ def grow(
                     best, lowest = s, value
         known, n = n, _place_orbit(atoms, n, sites[best], turn, order, orbit)
         if n == known:  # the orbit does not fit, so the atom goes in alone
-            n = _place_orbit(atoms, n, sites[best], turn, np.int64(1), orbit)
+            n = _place_orbit(atoms, n, sites[best], turn, min(order, 1), orbit)
     return n, terms

@@ -42,16 +42,12 @@ class Isomers:
             if minimum.energy > (limit if minimum.tolerance <= LOOSE else entries[0].minimum.energy):
                 return
         call = minimum.call if first_call is None else first_call
-        new = Entry(
-            minimum, bond_key(minimum.survey, self.species), minimum.radii(self.species), times_found, call
-        )
+        new = Entry(minimum, bond_key(minimum.survey, self.species), minimum.radii(self.species), times_found, call)
         near = (entry for entry in entries if abs(entry.minimum.energy - minimum.energy) < 3 * LOOSE)
         if (old := next(filter(new.is_same, near), None)) is not None:
             entries.remove(old)
             totals = (old.times_found + times_found, min(old.first_call, call))
-            new = min(
-                old, new, key=lambda entry: entry.minimum.energy - 1e-9 * (entry.minimum.tolerance < TIGHT)
-            )
+            new = min(old, new, key=lambda entry: entry.minimum.energy - 1e-9 * (entry.minimum.tolerance < TIGHT))
             new.times_found, new.first_call = totals
         entries.append(new)
         entries.sort(key=lambda entry: entry.minimum.energy)

@@ -87,9 +87,7 @@ class SwapEvidence:
             return self
         changes, energies = (np.array(column) for column in zip(*swaps, strict=True))
         gram, moment = changes.T @ changes, changes.T @ energies.clip(-2, 2)
-        return SwapEvidence(
-            _MEMORY * self.gram + gram, _MEMORY * self.moment + moment, self.count + len(swaps)
-        )
+        return SwapEvidence(_MEMORY * self.gram + gram, _MEMORY * self.moment + moment, self.count + len(swaps))
 
     def weights(self) -> np.ndarray:
         """Zero, which makes swaps random, until there is enough evidence."""

@@ -31,9 +31,7 @@ def as_isomer(entry: Entry, template: Atoms, units: Units) -> Isomer:
     return Isomer(atoms, energy, largest_force, morphology, entry.times_found, entry.first_call)
 
 
-def as_result(
-    search: Search, isomers: list[Isomer], units: Units, seconds: float, stopped_by: str
-) -> SearchResult:
+def as_result(search: Search, isomers: list[Isomer], units: Units, seconds: float, stopped_by: str) -> SearchResult:
     cost, parents = search.cost, search.parents.values()
     bonds = np.array([parent.survey.counts[SIGNATURES] for parent in parents])
     shares = bonds[:, [0, 2]] / bonds.sum(1, keepdims=True).clip(1)

@@ -48,9 +48,7 @@ class SearchResult:
 
     def summary(self) -> dict[str, Any]:
         """The scalar facts, ready for JSON."""
-        names = (
-            "energy evaluations charged relaxations seconds failures times_found calls_since_gain stopped_by"
-        )
+        names = "energy evaluations charged relaxations seconds failures times_found calls_since_gain stopped_by"
         best = self.isomers[0]
         return {
             "formula": self.atoms.get_chemical_formula(),

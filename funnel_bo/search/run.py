@@ -37,7 +37,7 @@ class Limits:
 class Run:
     """A checkpoint holds the state before a wave, and those descents of the wave that ran to their end.
 
-    The last wave, which the budget cuts short, and the polish go into the result but not the checkpoint.
+    The last waves, which the budget cuts short, and the polish go into the result but not the checkpoint.
     So a run resumed with a larger budget equals one that had that budget from the start.
     """
 
@@ -58,6 +58,7 @@ class Run:
         self.last_failure = Outcome()
         self.saved: Minimum | None = None  # the folder's best structure when the run resumed
         self.unsaved: OSError | None = None
+        self.last_whole_state: dict[str, Any] | None = None  # set once the budget has cut a wave short
 
     def restore(self, state: dict[str, Any], saved: Atoms | None) -> None:
         self.search.restore(state["search"])
@@ -102,15 +103,13 @@ class Run:
             with interrupts.allowed():
                 self.wave = wave = search.plan()
             # Until there is one structure to report, the budget does not bind.
-            share = (
-                calls // len(wave.proposals) if best is not None else max(calls // len(wave.proposals), 1000)
-            )
+            share = calls // len(wave.proposals) if best is not None else max(calls // len(wave.proposals), 1000)
             tasks = dict(enumerate(search.tasks(wave, max(share, _LEAST_USEFUL_CALLS))))
             affordable = len(tasks) if share >= _LEAST_USEFUL_CALLS else calls // _LEAST_USEFUL_CALLS
             if not self._descend({slot: tasks[slot] for slot in range(affordable)}, interrupts):
                 return "seconds"
             if affordable < len(tasks) or any(outcome.cut_short for outcome in self.outcomes.values()):
-                return "budget"
+                self.last_whole_state = self._state()
             search.absorb(wave, self.outcomes)
             self.wave, self.outcomes = None, {}
 
@@ -137,9 +136,7 @@ class Run:
                 self._report_progress()
             if self.folder is not None and self.folder.checkpoint_is_due:
                 self._checkpoint()
-            if self.search.best is not None and time.monotonic() - self.started > (
-                self.limits.seconds or math.inf
-            ):
+            if self.search.best is not None and time.monotonic() - self.started > (self.limits.seconds or math.inf):
                 return False
 
     def _report_progress(self) -> None:
@@ -149,16 +146,19 @@ class Run:
             calls = self.search.cost.evaluations + sum(outcome.calls for outcome in self.outcomes.values())
             self.progress(Progress(calls, self.limits.budget, energy))
 
+    def _state(self) -> dict[str, Any]:
+        whole = {slot: done.state() for slot, done in self.outcomes.items() if done.minima and not done.cut_short}
+        return self.last_whole_state or {
+            "units": asdict(self.units),
+            "search": self.search.state(),
+            "outcomes": whole,
+        }
+
     def _checkpoint(self) -> None:
         if self.folder is None:
             return
-        whole = {
-            slot: done.state() for slot, done in self.outcomes.items() if done.minima and not done.cut_short
-        }
         try:
-            self.folder.write_checkpoint(
-                {"units": asdict(self.units), "search": self.search.state(), "outcomes": whole}
-            )
+            self.folder.write_checkpoint(self._state())
             if self.search.best is not None:
                 self.folder.write_best(as_isomer(self.search.isomers.entries[0], self.template, self.units))
             self.unsaved = None
@@ -174,15 +174,9 @@ class Run:
         polished = Isomers(rough.species, rough.window, rough.room)
         waiting = list(rough.entries)
         try:
-            while waiting and (
-                not polished.entries or (everything and len(polished.entries) < limits.max_isomers)
-            ):
+            while waiting and (not polished.entries or (everything and len(polished.entries) < limits.max_isomers)):
                 left = math.inf if limits.budget is None else limits.budget - search.cost.evaluations
-                count = (
-                    int(min(search.q, len(waiting), left // (2 * _CALLS_PER_ISOMER)))
-                    if polished.entries
-                    else 1
-                )
+                count = int(min(search.q, len(waiting), left // (2 * _CALLS_PER_ISOMER))) if polished.entries else 1
                 if count < 1:
                     break
                 calls = int(min(_POLISH_CALLS, left // count)) if polished.entries else 10 * _POLISH_CALLS
@@ -209,9 +203,7 @@ class Run:
         entries, result = self.search.isomers.entries, None
         entries = entries[:1] + [entry for entry in entries[1:] if entry.minimum.tolerance <= LOOSE]
         if entries:
-            isomers = [
-                as_isomer(entry, self.template, self.units) for entry in entries[: self.limits.max_isomers]
-            ]
+            isomers = [as_isomer(entry, self.template, self.units) for entry in entries[: self.limits.max_isomers]]
             result = as_result(self.search, isomers, self.units, time.monotonic() - self.started, stopped_by)
             try:
                 if self.folder is not None:

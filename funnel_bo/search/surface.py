@@ -1,31 +1,55 @@
-"""Surface rearrangement: annealing which of the atoms' own and capping sites are occupied."""
+"""Surface rearrangement: annealing which of the atoms' own and capping sites are occupied.
+
+Energies are 32-bit fixed-point numbers whose low bits hold the site's index. Finding the best site is then
+an integer minimum, which vectorises where a floating-point argmin does not.
+"""
 
 import numpy as np
 
 from funnel_bo.compiled import helper, jit, squared_distance, stream, uniform
 from funnel_bo.search.sites import RANGE, add_sites, pair_energy, site_room
 
-_BURIED = -9.5  # an atom bound more strongly than this stays where it is
+_INDEX_BITS, _STEPS_PER_BOND = 14, 128  # room for 16,384 sites and energies up to 1,024
+_BOND = _STEPS_PER_BOND << _INDEX_BITS
+_NEVER = np.int32(2**31 - 1)
+_EMPTY, _OCCUPIED = np.int32(1), np.int32(-1)  # the sign under which each is ranked
+_ADD, _REMOVE = np.int32(1), np.int32(-1)
 _MOST_LIFTED = 8
+_LIFT_NOISE, _PLACE_NOISE, _EVICTION = 2.0, 0.7, 1.5
 _HOT, _COLD = 0.55, 0.05
 
 
 @helper
+def _fixed(energy: float) -> np.int32:
+    return np.int32(np.int32(np.floor(energy * _STEPS_PER_BOND + 0.5)) << _INDEX_BITS)
+
+
+@helper
 def _toggle(
-    points: np.ndarray, table: np.ndarray, tabled: np.ndarray, field: np.ndarray, site: int, sign: int
+    points: np.ndarray, table: np.ndarray, tabled: np.ndarray, field: np.ndarray, site: int, sign: np.int32
 ) -> int:
     """Add or remove one site's pair energies with all others, which are computed on first use."""
     row, terms = table[site], 0
     if not tabled[site]:
         for other in range(len(row)):
             r2 = squared_distance(points, site, points, other)
-            row[other] = pair_energy(r2)
+            row[other] = _fixed(pair_energy(r2))
             terms += (r2 < RANGE**2) & (not tabled[other])
         row[site], tabled[site] = 0, True
-    factor = np.float32(sign)
     for other in range(len(row)):
-        field[other] += factor * row[other]
+        field[other] += sign * row[other]
     return terms
+
+
+@helper
+def _lowest(field: np.ndarray, status: np.ndarray, wanted: np.int32, noise: np.ndarray, random: np.ndarray) -> int:
+    """The least bound occupied site or the best empty one, with noise: its score and index in one number."""
+    window = noise[int(uniform(random) * len(field)) :]
+    lowest = _NEVER
+    for site in range(len(field)):
+        score = np.int32(wanted * field[site] + window[site] + site)
+        lowest = min(lowest, score if status[site] == wanted else _NEVER)
+    return int(lowest)
 
 
 @helper
@@ -35,10 +59,8 @@ def _copy(target: np.ndarray, source: np.ndarray) -> None:
 
 
 @jit
-def _anneal(
-    points: np.ndarray, n: int, steps: int, random: np.ndarray, best: np.ndarray
-) -> tuple[float, int]:
-    """``points`` holds n atoms and room for sites. ``best`` gets the point that each atom should move to.
+def _anneal(points: np.ndarray, n: int, steps: int, random: np.ndarray, best: np.ndarray) -> tuple[float, int]:
+    """``points`` holds n atoms and room for sites. ``best`` marks the ones to occupy.
 
     A step lifts a few weakly bound atoms and puts them on good sites. Returns the pair model's gain, and
     the pair terms used.
@@ -46,57 +68,50 @@ def _anneal(
     scratch, m = np.empty((2, n + 1), np.int64), 0
     for atom in range(n):
         m = add_sites(points, n, atom, points[n:], m, scratch)
-    size = n + m
-    table, tabled = np.empty((size, size), np.float32), np.zeros(size, np.bool_)
-    field, saved_field = np.zeros(size, np.float32), np.empty(size, np.float32)  # each site's binding energy
-    where, saved_where = np.arange(size), np.arange(size)  # the atoms' sites, then the empty ones
-    lifted, is_lifted = np.empty(_MOST_LIFTED, np.int64), np.zeros(n, np.bool_)
-    terms, total, lowest_total = 0, 0.0, 0.0
-    for atom in range(n):
-        terms += _toggle(points, table, tabled, field, atom, 1)
-        best[atom] = atom
+    size, index_mask = n + m, (1 << _INDEX_BITS) - 1
+    table, tabled = np.empty((size, size), np.int32), np.zeros(size, np.bool_)
+    rows, noise = np.zeros((4, size), np.int32), np.empty((2, 2 * size), np.int32)
+    field, status, saved_field, saved_status = rows[0], rows[1], rows[2], rows[3]  # field: binding energies
+    for index in range(2 * size):
+        draw = uniform(random)
+        noise[0, index], noise[1, index] = _fixed(_LIFT_NOISE * draw), _fixed(_PLACE_NOISE * draw)
+    lifted, terms, total, lowest_total = np.empty(_MOST_LIFTED, np.int64), 0, 0, 0
+    for site in range(size):
+        status[site] = best[site] = _OCCUPIED if site < n else _EMPTY
+        if site < n:
+            terms += _toggle(points, table, tabled, field, site, _ADD)
     for step in range(steps):
         _copy(saved_field, field)
-        _copy(saved_where, where)
-        count, change = min(1 + int(_MOST_LIFTED * uniform(random)), n // 3 + 1), 0.0
+        _copy(saved_status, status)
+        count, change = min(1 + int(_MOST_LIFTED * uniform(random)), n // 3 + 1), 0
         for k in range(count):
-            choice, weakest = -1, -np.inf
-            for atom in range(n):
-                binding = field[where[atom]]
-                if binding + 2 > weakest and not is_lifted[atom] and (binding > _BURIED or choice < 0):
-                    value = binding + 2 * uniform(random)
-                    if value > weakest:
-                        choice, weakest = atom, value
-            lifted[k], is_lifted[choice] = choice, True
-            change -= field[where[choice]]
-            _toggle(points, table, tabled, field, where[choice], -1)
+            lifted[k] = site = _lowest(field, status, _OCCUPIED, noise[0], random) & index_mask
+            status[site], change = 0, change - field[site]
+            _toggle(points, table, tabled, field, site, _REMOVE)
         for k in range(count):
-            atom = lifted[k]
+            site, offer = lifted[k], _lowest(field, status, _EMPTY, noise[1], random)
             # The first half are pushed off their old sites, or most steps would put everything back.
-            choice, lowest = atom, field[where[atom]] + (1.5 if 2 * k < count else 0.0)
-            for slot in range(n, size):
-                if field[where[slot]] < lowest:
-                    value = field[where[slot]] + 0.7 * uniform(random)
-                    if value < lowest:
-                        choice, lowest = slot, value
-            where[atom], where[choice], is_lifted[atom] = where[choice], where[atom], False
-            change += field[where[atom]]
-            terms += _toggle(points, table, tabled, field, where[atom], 1)
-        if change < -(_HOT + (_COLD - _HOT) * step / steps) * np.log(uniform(random) + 1e-300):
+            if offer < field[site] + (_EVICTION * _BOND if 2 * k < count else 0.0):
+                status[site], site = _EMPTY, offer & index_mask
+            status[site], change = _OCCUPIED, change + field[site]
+            terms += _toggle(points, table, tabled, field, site, _ADD)
+        if change < -_BOND * (_HOT + (_COLD - _HOT) * step / steps) * np.log(uniform(random) + 1e-300):
             total += change
-            if total < lowest_total - 1e-3:
+            if total < lowest_total:
                 lowest_total = total
-                _copy(best, where[:n])
+                _copy(best, status)
         else:
             _copy(field, saved_field)
-            _copy(where, saved_where)
-    return -lowest_total, terms
+            _copy(status, saved_status)
+    return -lowest_total / _BOND, terms
 
 
 def rearrange_surface(positions: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float, int]:
     """Better positions under the pair model, the gain that it expects, and the pair terms used."""
     n = len(positions)
-    points, best = np.empty((n + site_room(n), 3)), np.empty(n, np.int64)
+    points, status = np.empty((n + site_room(n), 3)), np.zeros(n + site_room(n), np.int32)
     points[:n] = positions
-    gain, terms = _anneal(points, n, 2 * n + 20, stream(rng), best)
-    return points[best], gain, terms
+    gain, terms = _anneal(points, n, 2 * n + 20, stream(rng), status)
+    # Atoms that stay keep their index, and so their species.
+    points[:n][status[:n] == _EMPTY] = points[n:][status[n:] == _OCCUPIED]
+    return points[:n].copy(), gain, terms

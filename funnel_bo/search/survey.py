@@ -80,9 +80,7 @@ class Survey:
     @staticmethod
     def of(positions: np.ndarray) -> "Survey":
         n = len(positions)
-        survey = Survey(
-            np.zeros((n, MAX_NEIGHBOURS), np.int16), np.zeros(n, np.int64), np.zeros(SIGNATURES.stop)
-        )
+        survey = Survey(np.zeros((n, MAX_NEIGHBOURS), np.int16), np.zeros(n, np.int64), np.zeros(SIGNATURES.stop))
         _survey(positions, survey.neighbours, survey.coordination, survey.counts)
         return survey
 

@@ -67,15 +67,11 @@ class Wave:
 class Search:
     """`plan` changes nothing that a checkpoint holds, so a wave can be abandoned at any moment."""
 
-    def __init__(
-        self, terrain: Terrain, describe: Describe, policy: str, q: int, seed: int, max_isomers: int
-    ) -> None:
+    def __init__(self, terrain: Terrain, describe: Describe, policy: str, q: int, seed: int, max_isomers: int) -> None:
         self.terrain, self.describe, self.policy, self.q, self.seed = terrain, describe, policy, q, seed
         self.n = len(terrain.species)
         cap = _ENERGY_CAP * energy_spread(self.n)
-        self.coordinator = Coordinator(
-            _LENGTH_SCALE, _NOISE, energy_cap=cap, max_model_size=_MODEL_SIZE, seed=seed
-        )
+        self.coordinator = Coordinator(_LENGTH_SCALE, _NOISE, energy_cap=cap, max_model_size=_MODEL_SIZE, seed=seed)
         self.isomers = Isomers(terrain.species, terrain.window, 3 * max_isomers)
         self.parents: dict[tuple[int, ...], Minimum] = {}  # the lowest of each morphology
         self.children: Counter[tuple[int, ...]] = Counter()
@@ -195,8 +191,8 @@ class Search:
             "children": dict(self.children),
             "seen": np.fromiter(self.seen, np.int64),
             "swaps": asdict(self.swaps),
-            "starts": self.starts,
-            "history": self.history,
+            "starts": list(self.starts),
+            "history": list(self.history),
             "cost": asdict(self.cost),
             "waves": self.waves,
         }

@@ -102,9 +102,7 @@ class Workers:
         threads = str(max((os.cpu_count() or 1) // count, 1))
         limits = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
         environment = {name: os.environ.get(name, threads) for name in limits}
-        return ProcessPoolExecutor(
-            count, initializer=_start_process, initargs=(os.getpid(),), env=environment
-        )
+        return ProcessPoolExecutor(count, initializer=_start_process, initargs=(os.getpid(),), env=environment)
 
     def run(self, tasks: dict[int, Task]) -> Iterator[tuple[int, Outcome]]:
         """Yield each task's slot and outcome as it finishes."""
@@ -143,6 +141,4 @@ class Workers:
         """Stop the pool if it is ours. A caller's executor stays open."""
         if self.executor is not None and isinstance(self.requested, int):
             pool: Any = self.executor
-            pool.shutdown(
-                **{"cancel_futures" if isinstance(pool, ThreadPoolExecutor) else "kill_workers": True}
-            )
+            pool.shutdown(**{"cancel_futures" if isinstance(pool, ThreadPoolExecutor) else "kill_workers": True})

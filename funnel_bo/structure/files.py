@@ -35,11 +35,7 @@ def _count(text: str) -> int | None:
 def _atom(text: str) -> tuple[str, list[str]] | None:
     """The label and three coordinates of a line that holds an atom."""
     fields = _fields(text.partition("#")[0])
-    label = (
-        fields.pop(0)
-        if len(fields) > 3 and (fields[0].isdecimal() or not _NUMBER.fullmatch(fields[0]))
-        else ""
-    )
+    label = fields.pop(0) if len(fields) > 3 and (fields[0].isdecimal() or not _NUMBER.fullmatch(fields[0])) else ""
     return (label, fields[:3]) if len(fields) >= 3 and all(map(_NUMBER.fullmatch, fields[:3])) else None
 
 
@@ -83,9 +79,7 @@ def _extended_frame(comment: str, lines: list[_Line]) -> Atoms:
     try:
         atoms = ase.io.read(io.StringIO("\n".join([str(len(rows)), comment, *rows, ""])), format="extxyz")
     except Exception as error:  # ASE's parser raises many kinds
-        raise ValueError(
-            f"the frame from line {lines[0][0] - 2} is not valid extended XYZ ({error})"
-        ) from error
+        raise ValueError(f"the frame from line {lines[0][0] - 2} is not valid extended XYZ ({error})") from error
     assert isinstance(atoms, Atoms)
     return atoms
 
@@ -94,9 +88,7 @@ def _xyz_frames(text: str) -> Iterator[Atoms]:
     lines = list(enumerate(text.split("\n"), 1))
     filled = [line for line in lines if line[1].strip(" \t,;")]
     # Anything above the first count or atom is a title.
-    at = next(
-        (k for k, (_, line) in enumerate(filled) if _count(line) is not None or _atom(line)), len(filled)
-    )
+    at = next((k for k, (_, line) in enumerate(filled) if _count(line) is not None or _atom(line)), len(filled))
     if at < len(filled) and _count(filled[at][1]) is None:
         yield _frame([line for line in filled[at:] if not line[1].lstrip().startswith("#")], counted=False)
         return
@@ -142,9 +134,7 @@ def read_structures(path: storage.PathLike) -> list[Atoms]:
     """Every frame of a structure file. Atoms whose label is not an element get the symbol X."""
     file = Path(path)
     if not file.is_file():
-        raise ValueError(
-            f"cannot read {file}: {'it is a folder' if file.is_dir() else 'there is no such file'}"
-        )
+        raise ValueError(f"cannot read {file}: {'it is a folder' if file.is_dir() else 'there is no such file'}")
     try:
         frames = _read(file)
         if not frames or not all(frames):

@@ -16,13 +16,9 @@ def coordinates(structure: Any) -> np.ndarray:
         positions = positions.detach().cpu().numpy()
     positions = np.asarray(positions, dtype=np.float64)
     if positions.ndim != 2 or positions.shape[1] != 3 or not 0 < len(positions) <= MAX_ATOMS:
-        raise ValueError(
-            f"positions must have shape (n, 3), 1 <= n <= {MAX_ATOMS:,}, got {list(positions.shape)}"
-        )
+        raise ValueError(f"positions must have shape (n, 3), 1 <= n <= {MAX_ATOMS:,}, got {list(positions.shape)}")
     if not np.isfinite(positions).all():
-        raise ValueError(
-            f"positions must be finite, but atom {np.isfinite(positions).all(1).argmin()} is not"
-        )
+        raise ValueError(f"positions must be finite, but atom {np.isfinite(positions).all(1).argmin()} is not")
     return positions
 
 

@@ -20,9 +20,7 @@ def test_gibbon_batch_is_botorchs_summed_over_growing_pending_points():
     minima = torch.tensor([-405.0, -408.0, -412.0], dtype=torch.float64)
     oracle = qLowerBoundMaxValueEntropy(stock_twin(model), batch, maximize=False)
     oracle.posterior_max_values = -minima[:, None]
-    torch.testing.assert_close(
-        model.gibbon_information(batch, minima), oracle(batch[:, None]), rtol=0, atol=1e-8
-    )
+    torch.testing.assert_close(model.gibbon_information(batch, minima), oracle(batch[:, None]), rtol=0, atol=1e-8)
     total = 0
     for index in range(5):
         oracle.X_pending = batch[:index] if index else None
@@ -63,9 +61,7 @@ def test_family_caps_hold_and_the_batch_is_short_only_when_they_run_out(sources,
 
 def test_ties_go_to_the_source_with_fewer_picks():
     shares = np.array([0.1, 0.2, 0.3, 0.2, 0.2])
-    assert trained().assign_gibbon([("a", shares), ("b", shares * 7), ("c", shares)], 6, 6, 16) == list(
-        "abcabc"
-    )
+    assert trained().assign_gibbon([("a", shares), ("b", shares * 7), ("c", shares)], 6, 6, 16) == list("abcabc")
 
 
 def test_q_ei_cycles_through_the_ranking():

@@ -53,6 +53,4 @@ def test_log_ei_is_ordered_where_ei_underflows():
 
 def test_ei_is_the_exponential_of_log_ei():
     z = torch.linspace(-30, 60, 91, dtype=torch.float64)
-    torch.testing.assert_close(
-        formulas.expected_improvement(-z, z**0, 0.0), log_ei(z).exp(), rtol=1e-9, atol=0
-    )
+    torch.testing.assert_close(formulas.expected_improvement(-z, z**0, 0.0), log_ei(z).exp(), rtol=1e-9, atol=0)

@@ -63,12 +63,8 @@ def test_posterior(shape, noise):
 
 
 ACQUISITIONS = {
-    "qLogEI": lambda m: qLogExpectedImprovement(
-        m, 400.0, sampler(), posterior_transform=NEGATE, X_pending=table(2)
-    ),
-    "qLogNEI": lambda m: qLogNoisyExpectedImprovement(
-        m, m.train_inputs[0], sampler(), posterior_transform=NEGATE
-    ),
+    "qLogEI": lambda m: qLogExpectedImprovement(m, 400.0, sampler(), posterior_transform=NEGATE, X_pending=table(2)),
+    "qLogNEI": lambda m: qLogNoisyExpectedImprovement(m, m.train_inputs[0], sampler(), posterior_transform=NEGATE),
     "qMES": lambda m: qMaxValueEntropy(m, table(200), maximize=False),
     "qMES pending": lambda m: qMaxValueEntropy(m, table(200), maximize=False, X_pending=table(2)),
     "GIBBON": lambda m: qLowerBoundMaxValueEntropy(m, table(200), maximize=False, X_pending=table(3)),
@@ -189,6 +185,4 @@ def test_pathwise_samples_have_the_posterior_moments(metric):
 def test_analytic_ei_agrees_with_ours():
     model = trained()
     stock = ExpectedImprovement(stock_twin(model), model.train_targets.min(), maximize=False)
-    torch.testing.assert_close(
-        model.expected_improvement(table(20)), stock(table(20)[:, None]), rtol=0, atol=1e-8
-    )
+    torch.testing.assert_close(model.expected_improvement(table(20)), stock(table(20)[:, None]), rtol=0, atol=1e-8)

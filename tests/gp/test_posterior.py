@@ -54,11 +54,7 @@ def test_euclidean_keeps_its_digits_far_from_the_origin(offset, spread):
     assert_matches_dense(model, x, np.arange(30.0), x + 0.01)
 
 
-@given(
-    st.lists(
-        st.lists(st.tuples(st.integers(0, 24), st.integers(-50, 50)), min_size=1), min_size=1, max_size=6
-    )
-)
+@given(st.lists(st.lists(st.tuples(st.integers(0, 24), st.integers(-50, 50)), min_size=1), min_size=1, max_size=6))
 def test_any_history_keeps_the_lowest_energy_at_each_site(batches):
     sites, model, lowest = compositions(25), FunnelModel(), {}
     for batch in batches:
@@ -66,9 +62,7 @@ def test_any_history_keeps_the_lowest_energy_at_each_site(batches):
         for i, e in batch:
             lowest[i] = min(e, lowest.get(i, e))
     assert (len(model), model.incumbent) == (len(lowest), min(lowest.values()))
-    assert_matches_dense(
-        model, sites[list(lowest)], np.array(list(lowest.values()), float), compositions(5, seed=1)
-    )
+    assert_matches_dense(model, sites[list(lowest)], np.array(list(lowest.values()), float), compositions(5, seed=1))
 
 
 def test_5000_appends_and_lowered_energies_equal_a_rebuild():
@@ -105,9 +99,7 @@ def test_crowded_sites_and_tiny_noise_stay_finite(spacing, one_by_one):
 def test_gradients_are_right_inside_and_finite_on_the_boundary():
     model = trained()
     assert torch.autograd.gradcheck(model.predict, table(3).requires_grad_())
-    awkward = torch.tensor(
-        [[1, 0, 0, 0, 0], [0.5, 0.5, 0, 0, 0], compositions(1)[0].tolist()], dtype=torch.float64
-    )
+    awkward = torch.tensor([[1, 0, 0, 0, 0], [0.5, 0.5, 0, 0, 0], compositions(1)[0].tolist()], dtype=torch.float64)
     for function in (lambda x: sum(model.predict(x)), model.log_expected_improvement):
         assert torch.autograd.grad(function(awkward.requires_grad_()).sum(), awkward)[0].isfinite().all()
 

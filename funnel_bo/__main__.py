@@ -1,0 +1,4 @@
+from funnel_bo.cli import main
+
+if __name__ == "__main__":
+    main()

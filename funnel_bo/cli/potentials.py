@@ -1,0 +1,63 @@
+"""The ``--potential`` and ``--param`` options."""
+
+import ast
+import dataclasses
+import os
+import sys
+from typing import Annotated, Any
+
+import typer
+
+_BUILT_IN = {"lj": "LennardJones", "morse": "Morse", "sutton-chen": "SuttonChen", "gupta": "Gupta"}
+_SPELLINGS = {"lennard-jones": "lj", "lennardjones": "lj", "suttonchen": "sutton-chen"}
+
+PotentialOption = Annotated[
+    str | None,
+    typer.Option(help="lj (the default), morse, sutton-chen, gupta, emt, or module:factory for your own."),
+]
+ParamOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=VALUE", help="An argument of the potential; may be repeated."),
+]
+
+
+def parse_parameters(bindings: list[str]) -> dict[str, Any]:
+    """Values are Python literals where they parse as such, and text otherwise."""
+    parameters = {}
+    for binding in bindings:
+        name, equals, text = (part.strip() for part in binding.partition("="))
+        if not (equals and name.isidentifier()):
+            raise ValueError(f"--param must look like rho=14, got {binding!r}")
+        try:
+            parameters[name] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+        except (ValueError, SyntaxError):
+            parameters[name] = text
+    return parameters
+
+
+def build_potential(name: str | None, bindings: list[str] | None) -> Any:
+    from funnel_bo import potentials
+
+    name, parameters = name or "lj", parse_parameters(bindings or [])
+    if ":" in name:
+        sys.path.append(os.getcwd())  # a factory usually sits beside the run
+        return potentials.Factory(name, parameters)
+    key = name.lower().replace("_", "-")
+    key = _SPELLINGS.get(key, key)
+    if key == "emt":
+        from ase.calculators.emt import EMT
+
+        accepted, needed = list(EMT.default_parameters), []
+    elif key in _BUILT_IN:
+        fields = dataclasses.fields(getattr(potentials, _BUILT_IN[key]))
+        accepted = [field.name for field in fields]
+        needed = [field.name for field in fields if field.default is dataclasses.MISSING]
+    else:
+        raise ValueError(f"unknown potential {name!r}: choose from {', '.join(_BUILT_IN)}, emt, or give module:factory")
+    if unknown := [parameter for parameter in parameters if parameter not in accepted]:
+        raise ValueError(f"{key} has no parameter {unknown[0]!r}; it takes {', '.join(accepted)}")
+    if missing := [parameter for parameter in needed if parameter not in parameters]:
+        raise ValueError(f"{key} needs " + " ".join(f"--param {parameter}=..." for parameter in missing))
+    if key == "emt":
+        return potentials.Factory("ase.calculators.emt:EMT", parameters)
+    return getattr(potentials, _BUILT_IN[key])(**parameters)

@@ -1,0 +1,169 @@
+"""funnel-bo search"""
+
+import itertools
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from funnel_bo.cli.output import JsonFlag, print_json, printable, progress_bar, say, working
+from funnel_bo.cli.potentials import ParamOption, PotentialOption, build_potential
+from funnel_bo.policies import POLICIES
+
+if TYPE_CHECKING:
+    from funnel_bo.search import SearchResult
+
+_ENDINGS = {
+    "budget": "the budget of calls is spent",
+    "seconds": "the time is up",
+    "stop_at": "the --stop-at energy was reached",
+    "interrupt": "interrupted",
+    "failure": "the potential kept failing",
+}
+
+
+@contextmanager
+def _executor(scheduler: str | None, workers: int) -> Iterator[Any]:
+    if scheduler is None:
+        yield workers
+        return
+    try:
+        from dask.distributed import Client
+    except ImportError:
+        raise ValueError("--scheduler needs Dask: install funnel-bo with its [dask] extra") from None
+    with Client(scheduler, timeout=15, set_as_default=False) as client:
+        yield client.get_executor(pure=False)
+
+
+def _save_beside_earlier_ones(result: "SearchResult") -> Path:
+    """Write the best structure in the working folder, under a name that is not yet taken."""
+    from funnel_bo.structure.files import write_structures
+
+    atoms = result.atoms
+    stem = f"{atoms.get_chemical_formula() if atoms.numbers.any() else len(atoms)}-best"
+    for attempt in itertools.count(1):
+        path = Path(f"{stem}.extxyz" if attempt == 1 else f"{stem}-{attempt}.extxyz")
+        try:
+            path.touch(exist_ok=False)
+        except FileExistsError:
+            continue
+        write_structures(path, [atoms])
+        break
+    return path
+
+
+def _print_summary(result: "SearchResult", saved: Path | None) -> None:
+    best, count = result.isomers[0], len(result.atoms)
+    shares = [f"{round(share * count)} {name.replace('_', '-')}" for name, share in best.morphology.items() if share]
+    times = "once" if result.times_found == 1 else f"{result.times_found:,} times"
+    lines = {
+        "energy": f"{result.energy:{'.6f' if abs(result.energy) > 0.1 else '.6e'}} (putative minimum)",
+        "evidence": f"found {times}, first at call {best.first_call:,}; "
+        f"nothing lower in {result.calls_since_gain:,} calls since",
+        "atoms": ", ".join(shares),
+        "next": f"{result.isomers[1].energy - result.energy:.6g} higher" if len(result.isomers) > 1 else "",
+        "cost": f"{result.evaluations:,} calls ({result.charged:,.0f} charged), "
+        f"{result.relaxations:,} relaxations, {result.seconds:.1f} s",
+        "failures": f"{result.failures:,} calls or relaxations" if result.failures else "",
+        "scales": f"neighbour distance {result.length_scale:.4g}, bond energy {result.energy_scale:.3g}",
+        "stopped": _ENDINGS[result.stopped_by],
+        "saved": printable(saved or ""),
+    }
+    print("\n".join(f"{name:9} {text}" for name, text in lines.items() if text))
+
+
+def search(
+    composition: Annotated[str, Argument(help="A number of atoms, from 2 to 2,000, or a formula such as Cu19Au19.")],
+    potential: PotentialOption = None,
+    param: ParamOption = None,
+    budget: Annotated[int | None, Option(help="The most calls of the potential. [default: by size]")] = None,
+    seconds: Annotated[float | None, Option(help="A limit on the time.")] = None,
+    seed: Annotated[int | None, Option(help="[default: 0]")] = None,
+    policy: Annotated[str | None, Option(help=f"{', '.join(POLICIES)}. [default: gibbon]")] = None,
+    stop_at: Annotated[float | None, Option(help="End the run on reaching this energy.")] = None,
+    q: Annotated[int | None, Option("-q", "--q", help="Proposals relaxed in each wave. [default: 8]")] = None,
+    workers: Annotated[int, Option(help="Threads, or processes for a calculator.")] = 1,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Use this Dask scheduler's workers.")] = None,
+    start: Annotated[
+        list[Path] | None, Option(help="A structure file or run folder to start from; repeatable.")
+    ] = None,
+    out: Annotated[Path | None, Option(help="A folder for isomers, a figure and checkpoints.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, with its settings.")] = False,
+    descriptor: Annotated[str | None, Option(help="default, cna or ptm.")] = None,
+    length_scale: Annotated[float | None, Option(help="The neighbour distance. [default: found]")] = None,
+    energy_scale: Annotated[float | None, Option(help="One bond's energy. [default: found]")] = None,
+    window: Annotated[float | None, Option(help="List isomers this far above the best. [default: 2 bonds]")] = None,
+    max_isomers: Annotated[int | None, Option(help="[default: 20]")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Find the lowest structure of a cluster."""
+    given: dict[str, Any] = {
+        "budget": budget,
+        "seconds": seconds,
+        "seed": seed,
+        "policy": policy,
+        "stop_at": stop_at,
+        "q": q,
+        "descriptor": descriptor,
+        "length_scale": length_scale,
+        "energy_scale": energy_scale,
+        "window": window,
+        "max_isomers": max_isomers,
+    }
+    from funnel_bo.search import RunNotSaved, SearchFailed, SearchInterrupted, find_minimum
+    from funnel_bo.search.folder import stored_settings
+
+    stored = (stored_settings(out) if resume and out else None) or {}
+    if budget is not None or seconds is not None:
+        stored.update(budget=None, seconds=None)
+    options: dict[str, Any] = {name: stored.get(name) if value is None else value for name, value in given.items()}
+    options = {name: value for name, value in options.items() if value is not None}
+    result: SearchResult | None
+    status, complaint = 0, ""
+    with (
+        working(),
+        _executor(scheduler, workers) as executor,
+        progress_bar(f"search {composition}") as update,
+    ):
+
+        def show(step: Any) -> None:
+            best = "" if step.energy is None else f", best {step.energy:.6f}"
+            update(step.evaluations, step.budget, f"{step.evaluations:,} calls{best}")
+
+        try:
+            source = build_potential(potential, param)
+            result = find_minimum(
+                source,
+                composition,
+                workers=executor,
+                start=start,
+                out=out,
+                resume=resume,
+                progress=show,
+                **options,
+            )
+        except SearchInterrupted as stop:
+            result, status = stop.result, 128 + stop.signal_number
+            complaint = "interrupted" + ("; add --resume to go on" if out else "")
+        except (SearchFailed, RunNotSaved) as failure:
+            result, status, complaint = failure.result, 1, f"error: {failure}"
+            out = None if isinstance(failure, RunNotSaved) else out
+    if result is not None:
+        saved = out and out / "best.extxyz"
+        try:
+            saved = saved or _save_beside_earlier_ones(result)
+        except OSError as error:
+            status, complaint = 1, complaint or f"error: cannot write the best structure: {error}"
+            say("The best structure could not be saved, so here it is:")
+            result.atoms.write(sys.stderr, format="extxyz")
+        if as_json:
+            print_json({**result.summary(), "structure": saved and str(saved)})
+        else:
+            _print_summary(result, saved)
+    if complaint:
+        say(complaint)
+    raise typer.Exit(status)

@@ -1,0 +1,80 @@
+"""funnel-bo suggest"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from funnel_bo.cli.output import JsonFlag, print_json, print_table, say
+
+
+def suggest(
+    landings: Annotated[Path, Argument(help="A CSV file: descriptor columns, energy, and optionally source.")],
+    q: Annotated[int, Option("-q", "--q", help="How many morphologies to suggest.")] = 8,
+    candidates: Annotated[Path | None, Option(help="Choose among this CSV file's rows, not all compositions.")] = None,
+    policy: Annotated[str, Option(help="gibbon, or ei for Monte Carlo q-EI.")] = "gibbon",
+    metric: Annotated[str, Option(help="hellinger for counts or shares; euclidean needs --candidates.")] = "hellinger",
+    length_scale: Annotated[float | None, Option(help="[default: fitted]")] = None,
+    amplitude: Annotated[float | None, Option(help="In energy units. [default: fitted]")] = None,
+    noise: Annotated[float | None, Option(help="A standard deviation. [default: fitted]")] = None,
+    energy_column: Annotated[str, Option(help="The name of the energy's column.")] = "energy",
+    source_column: Annotated[str, Option(help="The name of the ids' column.")] = "source",
+    columns: Annotated[str | None, Option(help="The descriptor's columns, as a,b,c. [default: all others]")] = None,
+    seed: Annotated[int, Option(help="For the random draws.")] = 0,
+    out: Annotated[Path | None, Option(help="Also write the suggestions to this CSV file.")] = None,
+    figure: Annotated[Path | None, Option(help="Draw the posterior in this image file.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Say which morphologies to try next, from a table of landings."""
+    from funnel_bo import checks
+    from funnel_bo.cli.landings import read_candidates, read_landings
+    from funnel_bo.cli.sheet import write_sheet
+
+    q, seed = checks.integer("q", q, 1, 1_000), checks.integer("seed", seed)
+    checks.one_of("policy", policy, ("gibbon", "ei"))
+    if metric == "euclidean" and candidates is None:
+        raise ValueError("--metric euclidean needs --candidates, because such descriptors fill no simplex")
+    inputs = [path.resolve() for path in (landings, candidates) if path]
+    if any(path and path.resolve() in inputs for path in (out, figure)):
+        raise ValueError("--out and --figure must not overwrite an input file")
+    seen = read_landings(landings, energy_column, source_column, columns, metric)
+    table = read_candidates(candidates, seen.names, source_column, metric) if candidates else None
+
+    from funnel_bo.suggestion import fitted_model, suggest_next
+
+    given = {"length_scale": length_scale, "amplitude": amplitude, "noise": noise}
+    model = fitted_model(seen.descriptors, seen.energies, metric, given)
+    used = {name: getattr(model, name) for name in given}
+    say(
+        f"{len(model):,} morphologies; "
+        + ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in used.items())
+    )
+    picks = suggest_next(model, q, policy, None if table is None else table.descriptors, seed)
+
+    records = [
+        {
+            **({} if table is None else {"source": table.sources[picks.rows[slot]]}),
+            "descriptor": picks.descriptors[slot].tolist(),
+            **{name: float(getattr(picks, name)[slot]) for name in ("mean", "std", "score")},
+        }
+        for slot in range(q)
+    ]
+    names = [*([] if table is None else ["source"]), *seen.names, "mean", "std", "score"]
+    rows = [
+        [item for value in record.values() for item in (value if isinstance(value, list) else [value])]
+        for record in records
+    ]
+    if figure is not None:
+        from funnel_bo.cli.posterior_figure import draw_posterior
+
+        draw_posterior(figure, model, picks, seen.names)
+    if out is not None:
+        write_sheet(out, names, rows)
+    if as_json:
+        dropped = seen.dropped + (table.dropped if table else 0)
+        counts = {"observations": len(model), "dropped": dropped}
+        print_json({"columns": seen.names, "suggestions": records, "hyperparameters": used, **counts})
+    else:
+        formats = ["" if table else None, *[".4g" if table else ".4f"] * len(seen.names), ".7g", ".4g", ".4g"]
+        specs = [spec for spec in formats if spec is not None]
+        print_table(names, [[format(cell, spec) for cell, spec in zip(row, specs, strict=True)] for row in rows])

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+from ase.cluster import Decahedron, Icosahedron
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.spatial.distance import pdist
+
+from funnel_bo.search import moves
+from funnel_bo.search.ordering import Lattice, SwapEvidence, inherit, reorder
+from funnel_bo.search.surface import rearrange_surface
+from funnel_bo.search.survey import ENVIRONMENTS, SIGNATURES, Survey, is_whole
+from funnel_bo.structure import cna_fractions
+
+MACKAY = Icosahedron("Cu", 3, latticeconstant=2**0.5).positions
+MARKS = Decahedron("Cu", 2, 2, 1, latticeconstant=2**0.5).positions
+
+
+@pytest.mark.parametrize("positions", [MACKAY, MARKS])
+def test_the_survey_agrees_with_the_public_analysis(positions):
+    counts = Survey.of(positions).counts
+    np.testing.assert_allclose(counts[ENVIRONMENTS] / len(positions), cna_fractions(positions))
+    assert counts[SIGNATURES].sum() == (pdist(positions) < 1.22).sum()
+
+
+@given(st.integers(0, 10_000), st.integers(2, 55))
+def test_moves_keep_every_atom_and_overlap_none(seed, n):
+    rng, parent = np.random.default_rng(seed), MACKAY[:n].copy()
+    child = moves.regrow(parent, Survey.of(parent), rng)[0]
+    assert (parent == MACKAY[:n]).all()
+    for positions in (child, rearrange_surface(child, rng)[0], moves.disturb(parent, rng)):
+        assert positions.shape == (n, 3) and pdist(positions).min() > 0.69
+
+
+def test_regrowth_builds_other_morphologies_from_an_icosahedron():
+    rng, survey = np.random.default_rng(0), Survey.of(MACKAY)
+    shares = np.array([cna_fractions(moves.regrow(MACKAY, survey, rng)[0]) for _ in range(200)])
+    no_centre = shares[:, 2] == 0
+    assert (no_centre & (shares[:, 3] > 0)).any() and (no_centre & (shares[:, 3] == 0) & (shares[:, 0] > 0)).any()
+
+
+def test_rearrangement_heals_a_displaced_atom():
+    damaged = MACKAY - MACKAY.mean(0)
+    damaged[-1] *= -1.5
+    healed, gain, _ = rearrange_surface(damaged, np.random.default_rng(0))
+    assert gain > 3 and (pdist(healed) < 1.22).sum() == (pdist(MACKAY) < 1.22).sum()
+
+
+def test_fragments_and_collapses_are_seen():
+    assert is_whole(MACKAY, 0.5, 1.6)
+    assert not is_whole(np.vstack([MACKAY, MACKAY + 9]), 0.5, 1.6)
+    assert not is_whole(np.vstack([MACKAY, MACKAY[:1] + 0.1]), 0.5, 1.6)
+
+
+def test_swap_energies_are_differences_of_the_linear_model():
+    rng = np.random.default_rng(0)
+    lattice, occupants, weights = (
+        Lattice(MARKS, Survey.of(MARKS), 3),
+        rng.integers(3, size=75),
+        rng.normal(size=21),
+    )
+    table = lattice.swap_energies(occupants, weights)
+    for i, j in np.argwhere(np.isfinite(table))[::7]:
+        swapped = occupants.copy()
+        swapped[[i, j]] = occupants[[j, i]]
+        assert table[i, j] == pytest.approx(weights @ (lattice.features(swapped) - lattice.features(occupants)))
+
+
+def test_swaps_learn_that_one_species_belongs_inside():
+    rng, species = np.random.default_rng(0), (np.arange(55) < 13).astype(int)
+    positions, evidence = rng.permutation(MACKAY), SwapEvidence.none(2)
+
+    def energy(x):
+        return -0.1 * Survey.of(x).coordination[species == 1].sum()
+
+    for _ in range(30):
+        trial, change = reorder(positions, Survey.of(positions), species, evidence.weights(), 0.02, rng)
+        evidence = evidence.updated([(change, energy(trial) - energy(positions))])
+        positions = min(trial, positions, key=energy)
+    assert energy(positions) == pytest.approx(-15.6)
+    assert energy(inherit(positions, Survey.of(positions), rng.permutation(MACKAY))) == pytest.approx(-15.6)
