@@ -47,6 +47,9 @@ def read_landings(path: Path, energy_column: str, source_column: str, columns: s
     # A column with no name is an index that a data frame wrote, or a spreadsheet's margin.
     others = {"", column_key(energy_column), column_key(source_column)}
     names = chosen or [name for name in sheet.names if column_key(name) not in others]
+    if not chosen and sheet.rows and (remarks := [name for name in names if not sheet.has_numbers(name)]):
+        say(f"{path}: left out the columns without numbers: {', '.join(remarks)}")
+        names = [name for name in names if name not in remarks]
     if len(names) < (2 if metric == "hellinger" else 1):
         raise ValueError(f"{path} has too few descriptor columns beside {energy_column!r}: {names}")
     return _usable_rows(sheet, names, [energy_column], source_column, metric)

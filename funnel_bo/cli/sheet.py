@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from funnel_bo import storage
+from funnel_bo.cli.output import say
 
 MAX_BYTES = 200_000_000
 _DELIMITERS = ",;\t| "
 _LINES_TO_FIND_THE_HEADER = 50
 _MISSING = re.compile(r"|-+|\?|n/?a|null|none|#.*", re.IGNORECASE)
+_SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+([.,]\d*)?") for mark in ".,"}
 _TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2013": "-", "\xa0": "", "\u202f": "", " ": "", "'": ""})
 _Row = tuple[int, list[str]]  # its line in the file, and its cells
@@ -87,7 +89,12 @@ class Sheet:
         names = rows[index][1]
         if delimiter == " " and names[0] == "#":
             names = names[1:]
-        body = [row for row in rows[index + 1 :] if row[1] != names and not _is_comment(row[1])]
+        body = []
+        for line, cells in rows[index + 1 :]:
+            if _is_comment(cells):
+                say(f"{path}: skipped line {line}, a remark or a total")
+            elif cells != names:
+                body.append((line, cells))
         for line, cells in body:
             if any(cells[len(names) :]):
                 raise ValueError(f"{path}, line {line}: {len(cells)} values under {len(names)} column names")
@@ -102,6 +109,9 @@ class Sheet:
 
     def text(self, column: int) -> list[str]:
         return [cells[column] if column < len(cells) else "" for _, cells in self.rows]
+
+    def has_numbers(self, name: str) -> bool:
+        return any(map(_looks_numeric, self.text(self.find(name) or 0)))
 
     def numbers(self, names: Sequence[str]) -> list[list[float]]:
         """The named columns, each as a list. An empty or failed cell is NaN; other text is an error."""
@@ -146,7 +156,9 @@ class Sheet:
 
 
 def _is_comment(cells: list[str]) -> bool:
-    return cells[0].startswith("#") and (cells[0][1:2] in ("", " ") or not any(cells[1:]))
+    """A line that is not data: a remark after #, or a spreadsheet's summary row."""
+    is_remark = cells[0].startswith("#") and (cells[0][1:2] in ("", " ") or not any(cells[1:]))
+    return is_remark or any(_SUMMARY.fullmatch(cell) for cell in cells[:2])
 
 
 def write_sheet(path: Path, names: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

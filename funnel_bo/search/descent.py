@@ -21,7 +21,9 @@ LOOSE, TIGHT, FINAL = 0.05, 1e-6, 1e-11  # tolerances on the energy
 _TIGHTEN_WITHIN = 0.25
 _ROUNDS = 10
 _JITTER = 0.004  # breaks exact symmetry, which could hold a relaxation on a saddle
-_SWAPS_WITHIN, _FRUITLESS_SWAPS = 1.0, 3
+# Alloys: swaps are tried this near the best, and orderings differ too little for the loose tolerance.
+_SWAPS_WITHIN, _SWAP_TOLERANCE, _SWAP_NOISE = 0.25, 0.01, 0.02
+_FRUITLESS_SWAPS, _WALK_SWAPS, _WALK_TEMPERATURE = 3, 8, 0.015
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Terrain:
 @dataclass(frozen=True)
 class Task:
     positions: np.ndarray
-    kind: str  # "grown", "symmetric", "disturbed", "given" or "polish"
+    kind: str  # "grown", "symmetric", "disturbed", "reordered", "given" or "polish"
     seed: tuple[int, ...]
     max_calls: int
     best: float = math.inf
@@ -83,7 +85,7 @@ class _Descent:
         patience = round((45 if self.task.kind == "disturbed" else 15) * max(len(positions) / 100, 1) ** (1 / 3))
         relaxed = yield Relax(positions - positions.mean(0), tolerance, remaining, ceiling, patience)
         outcome.calls += relaxed.calls
-        outcome.relaxations += tolerance == LOOSE
+        outcome.relaxations += tolerance > TIGHT
         outcome.pair_terms += relaxed.pair_terms
         outcome.failures += relaxed.failures
         outcome.cut_short |= relaxed.status == lbfgs.OUT_OF_CALLS
@@ -105,9 +107,11 @@ class _Descent:
             outcome.calls,
         )
 
-    def land(self, positions: np.ndarray, below: float = math.inf) -> Generator[Relax, Relaxed, Minimum | None]:
+    def land(
+        self, positions: np.ndarray, below: float = math.inf, tolerance: float = LOOSE
+    ) -> Generator[Relax, Relaxed, Minimum | None]:
         jittered = positions + self.rng.normal(0, _JITTER, positions.shape)
-        minimum = yield from self.relax(jittered, LOOSE, min(below, self.ceiling))
+        minimum = yield from self.relax(jittered, tolerance, min(below, self.ceiling))
         if minimum is not None:
             self.outcome.minima.append(minimum)
         return minimum
@@ -128,20 +132,24 @@ class _Descent:
             current = trial
         return current
 
-    def improve_ordering(self, current: Minimum, weights: np.ndarray) -> Generator[Relax, Relaxed, Minimum]:
-        fruitless = 0
-        while fruitless < _FRUITLESS_SWAPS and current.energy < self.task.best + _SWAPS_WITHIN:
-            noise = 0.02 + 0.04 * fruitless
+    def improve_ordering(self, current: Minimum, weights: np.ndarray) -> Generator[Relax, Relaxed, None]:
+        """Swap atoms until that stops paying. A task meant for this goes on longer, and may step uphill."""
+        is_walk = self.task.kind == "reordered"
+        patience, temperature = (_WALK_SWAPS, _WALK_TEMPERATURE) if is_walk else (_FRUITLESS_SWAPS, 0.0)
+        lowest, fruitless = current.energy, 0
+        while fruitless < patience and lowest < self.task.best + _SWAPS_WITHIN:
+            noise = _SWAP_NOISE * self.rng.exponential()
             positions, change = reorder(
                 current.positions, current.survey, self.terrain.species, weights, noise, self.rng
             )
-            trial = yield from self.land(positions, current.energy + 0.5)
+            trial = yield from self.land(positions, current.energy, _SWAP_TOLERANCE)
             fruitless += 1
             if trial is not None:
                 self.outcome.swaps.append((change, trial.energy - current.energy))
-                if trial.energy < current.energy - 0.01:
-                    current, fruitless = trial, 0
-        return current
+                if trial.energy < current.energy + temperature * self.rng.exponential():
+                    current = trial
+                if trial.energy < lowest - _SWAP_TOLERANCE:
+                    lowest, fruitless = trial.energy, 0
 
     def tighten(self) -> Generator[Relax, Relaxed, None]:
         """Converge the lowest minimum if it may be the best. This also confirms its energy with new calls."""

@@ -11,8 +11,9 @@ from funnel_bo.search.survey import Survey
 
 _SITE_TERMS = 4
 _RIDGE = 0.5
-_MEMORY = 0.98  # of the evidence from one wave to the next, since the geometry in question changes
+_MEMORY = 0.9  # of the evidence from one wave to the next, since the geometry in question changes
 _TRUSTED_AFTER = 12
+_FOLLOW_UP = 0.5  # single swaps teach the model more, and chains of them move faster
 
 
 def _by_burial(positions: np.ndarray, survey: Survey) -> np.ndarray:
@@ -106,7 +107,7 @@ def reorder(
     """Make one promising swap, then any that the model favours. Returns the positions and the change of features."""
     lattice, occupants = Lattice(positions, survey, species.max() + 1), species.copy()
     site_of, moved = np.arange(len(species)), np.zeros(len(species), bool)
-    for step in range(1 + len(species) // 4):
+    for step in range(1 + len(species) // 4 if rng.random() < _FOLLOW_UP else 1):
         change = lattice.swap_energies(occupants, weights)
         change[moved] = change[:, moved] = np.inf
         luck = noise * rng.gumbel(size=len(species)) if step == 0 else np.zeros(len(species))

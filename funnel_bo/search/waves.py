@@ -21,6 +21,7 @@ _PARENT_TEMPERATURE, _ENERGY_CAP = 2.0, 8.0
 _PARENT_FATIGUE = 0.7  # a parent's weight falls as this power of its number of children
 _LENGTH_SCALE, _NOISE, _MODEL_SIZE = 0.15, 0.6, 256
 _RETRY_SEEN = 0.05  # different structures can share a key, and a second descent can end differently
+_WALKS, _WALK_FOCUS = 0.25, 0.7  # alloys: walks for each pick, and the chance of starting from the best
 _STARTS_PER_WAVE = 32
 _MAX_PARENTS = 500
 
@@ -105,7 +106,15 @@ class Search:
         # Disturbances fill the wave when regrowth runs out of new structures. They take longest, so they lead.
         disturbed = (self.parents[key].positions for key in parents[attempts + len(wave.proposals) :])
         wave.proposals[:0] = [Proposal(moves.disturb(positions, rng), "disturbed") for positions in disturbed]
+        if self.terrain.species.any():
+            wave.proposals[:0] = self._reorderings(rng)
         return wave
+
+    def _reorderings(self, rng: np.random.Generator) -> list[Proposal]:
+        """Walks among chemical orderings, from low structures of any kind of ordering."""
+        lowest = sorted(self.parents.values(), key=lambda parent: parent.energy)
+        ranks = rng.geometric(_WALK_FOCUS, max(int(self.q * _WALKS), 1)) - 1
+        return [Proposal(lowest[rank % len(lowest)].positions, "reordered") for rank in ranks]
 
     def _draw_parents(self, count: int, rng: np.random.Generator) -> list[tuple[int, ...]]:
         keys = list(self.parents)

@@ -26,6 +26,8 @@ FORMS = {
     "margins": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "typographic minus": CLEAN.replace("-", "\u2212"),
     "thousands": CLEAN.replace(",", ";").replace(";-1", ";-1,"),
+    "a total": CLEAN + "Total,9,9,9,-41000\n",
+    "remarks": CLEAN.replace("\n", ",checked\n"),
     "repeated header": CLEAN + CLEAN.partition("\n")[0],
 }
 
@@ -82,7 +84,7 @@ def test_one_absurd_energy_does_not_set_the_scale(command):
     [
         ("a,b,E\n1,2,3\n", "", "no header with the columns energy"),
         ("a,b,energy\n", "", "no row"),
-        ("a,b,energy\n1,x,3\n", "", "line 2: 'x' in column 'b'"),
+        ("a,b,energy\n1,x,3\n1,2,3\n", "", "line 2: 'x' in column 'b'"),
         ("a,b,energy\n1,2,3,5\n", "", "line 2: 4 values under 3"),
         ("a,a,energy\n1,2,3\n", "", "2 columns named 'a'"),
         ("a;b;energy\n1;2;-1,234\n", "", "decimal or thousands"),
