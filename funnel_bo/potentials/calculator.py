@@ -57,10 +57,14 @@ class CalculatorPotential(HostPotential):
             try:
                 # Forces first: a calculator asked for the energy alone may have to run twice.
                 gradient[index] = -self.calculator.get_forces(self.atoms)
-                energy[index] = self.calculator.get_potential_energy(self.atoms)
+                energy[index] = self._energy()
             except BaseException:
                 self.reset()
                 raise
-            # The free energy is the one whose derivative the forces are, when electrons are smeared.
-            energy[index] = getattr(self.calculator, "results", {}).get("free_energy", energy[index])
         return energy, gradient
+
+    def _energy(self) -> float:
+        """The free energy if there is one: with smeared electrons, the forces are its derivative."""
+        results = getattr(self.calculator, "results", {})
+        stored = results.get("free_energy", results.get("energy"))
+        return self.calculator.get_potential_energy(self.atoms) if stored is None else stored

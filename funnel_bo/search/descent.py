@@ -32,6 +32,7 @@ class Terrain:
 
     species: np.ndarray  # (n,), from 0; all 0 unless the potential tells species apart
     window: float  # above the best, beyond which a relaxation is not worth finishing
+    disturbances: int  # descents in each wave that do not start from regrowth
     closest: float  # atoms nearer than this have collapsed
     farthest: float  # atoms not joined by links this short are in fragments
 
@@ -55,7 +56,8 @@ class Outcome:
     relaxations: int = 0
     pair_terms: int = 0
     failures: int = 0
-    cut_short: bool = False  # by the task's limit on calls
+    limit: int = 0  # on the calls
+    cut_short: bool = False  # by that limit
     error: str = ""  # the last reason for a failure
     cause: Exception | None = None
 
@@ -71,7 +73,7 @@ class _Descent:
     def __init__(self, terrain: Terrain, task: Task) -> None:
         self.terrain, self.task = terrain, task
         self.rng = np.random.default_rng(task.seed)
-        self.outcome = Outcome()
+        self.outcome = Outcome(limit=task.max_calls)
         self.ceiling = math.inf if task.kind == "given" else task.best + terrain.window
 
     def relax(

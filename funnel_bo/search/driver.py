@@ -68,7 +68,7 @@ def find_minimum(
         budget: the most calls of the potential. Only converging the best structure may exceed it.
         policy: how proposals are picked: gibbon, ei, mes or mean; uniform is the control, with no GP.
         stop_at: an energy that ends the run when it is reached. It does not steer.
-        q: proposals relaxed in each wave. A wave can keep q + 1 workers busy.
+        q: proposals relaxed in each wave. A wave can keep about q workers busy.
         workers: a number of threads or processes, or any executor. It does not change the result.
         start: structures to start from: files, run folders, atoms or positions. The default is random.
         out: a folder for the results and checkpoints.
@@ -150,7 +150,9 @@ def _terrain(potential: Potential, template: Atoms, units: Units, window: float 
         logger.warning("%s treats all atoms alike, so the species' places mean nothing", potential.name)
         species, limits = np.zeros_like(species), cluster.bond_limits(template[:1])
     default = _WINDOW * energy_spread(len(template))
-    return Terrain(species, default if window is None else max(window / units.energy, default), *limits)
+    # Real materials are less like the pair model than the built-in potentials are.
+    disturbances = 1 if is_compiled(potential) else 3
+    return Terrain(species, max((window or 0) / units.energy, default), disturbances, *limits)
 
 
 def _check_same_energies(potential: Potential, units: Units, search: Search, folder: RunFolder) -> None:

@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 _LOST_IN_A_ROW = 30
 _STOP_TOLERANCE = 1e-4  # of the bond energy: published energies are rounded
 _POLISH_CALLS, _CALLS_PER_ISOMER = 300, 30
+_AMPLE_CALLS = 200  # for one descent
 _LEAST_USEFUL_CALLS = 12  # for one descent
 
 
@@ -106,7 +107,9 @@ class Run:
             share = calls // len(wave.proposals) if best is not None else max(calls // len(wave.proposals), 1000)
             tasks = dict(enumerate(search.tasks(wave, max(share, _LEAST_USEFUL_CALLS))))
             affordable = len(tasks) if share >= _LEAST_USEFUL_CALLS else calls // _LEAST_USEFUL_CALLS
-            if not self._descend({slot: tasks[slot] for slot in range(affordable)}, interrupts):
+            # Work done early would go uncounted if the run ended first, so none is started near an end.
+            early = wave.ahead if share >= _AMPLE_CALLS and limits.stop_at is None else []
+            if not self._descend({slot: tasks[slot] for slot in range(affordable)}, early, interrupts):
                 return "seconds"
             if affordable < len(tasks) or any(outcome.cut_short for outcome in self.outcomes.values()):
                 self.last_whole_state = self._state()
@@ -123,9 +126,9 @@ class Run:
     def _reaches(self, best: Minimum, target: float) -> bool:
         return best.energy <= (target - self.units.zero) / self.units.energy + _STOP_TOLERANCE
 
-    def _descend(self, tasks: dict[int, Task], interrupts: Interrupts) -> bool:
+    def _descend(self, tasks: dict[int, Task], early: list[Task], interrupts: Interrupts) -> bool:
         """Run the tasks that have no outcome yet. Returns false if the time ran out."""
-        running = self.workers.run({slot: task for slot, task in tasks.items() if slot not in self.outcomes})
+        running = self.workers.run({slot: task for slot, task in tasks.items() if slot not in self.outcomes}, early)
         while True:
             with interrupts.allowed():
                 if (finished := next(running, None)) is None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ _RETRY_SEEN = 0.05  # different structures can share a key, and a second descent
 _WALKS, _WALK_FOCUS = 0.25, 0.7  # alloys: walks for each pick, and the chance of starting from the best
 _STARTS_PER_WAVE = 32
 _MAX_PARENTS = 500
+_UNLIMITED = 10**9
 
 
 def energy_spread(n: int) -> float:
@@ -61,6 +62,8 @@ class Proposal:
 @dataclass
 class Wave:
     proposals: list[Proposal] = field(default_factory=list)
+    # Disturbances are planned one wave early. Workers then have them to do while the next wave is planned.
+    ahead: list[Task] = field(default_factory=list)
     described: int = 0
     pair_terms: int = 0
 
@@ -78,6 +81,7 @@ class Search:
         self.children: Counter[tuple[int, ...]] = Counter()
         self.seen: set[int] = set()
         self.swaps = SwapEvidence.none(terrain.species.max() + 1)
+        self.ahead: list[Task] = []
         self.starts: list[np.ndarray] = []
         self.history: list[tuple[int, float]] = []  # each gain: the call and the new best energy
         self.cost = Cost()
@@ -95,7 +99,7 @@ class Search:
             return Wave([Proposal(moves.random_cluster(self.n, rng), "disturbed") for _ in range(2)])
         steered = self.policy != "uniform" and len(self.coordinator) >= 2
         attempts = _PROPOSALS_PER_PICK * self.q
-        parents = self._draw_parents(attempts + self.q + 1, rng)
+        parents = self._draw_parents(attempts + self.q + self.terrain.disturbances, rng)
         wave = self._regrow(parents[:attempts], attempts if steered else self.q, rng)
         if len(wave.proposals) > self.q:
             candidates = [(index, proposal.descriptor) for index, proposal in enumerate(wave.proposals)]
@@ -103,11 +107,16 @@ class Search:
             wave.proposals = [wave.proposals[ticket.source] for ticket in tickets]
             for ticket in tickets:  # the whole wave is told before the next is asked for
                 self.coordinator.cancel(ticket)
-        # Disturbances fill the wave when regrowth runs out of new structures. They take longest, so they lead.
-        disturbed = (self.parents[key].positions for key in parents[attempts + len(wave.proposals) :])
-        wave.proposals[:0] = [Proposal(moves.disturb(positions, rng), "disturbed") for positions in disturbed]
-        if self.terrain.species.any():
-            wave.proposals[:0] = self._reorderings(rng)
+        # Long descents lead, so that workers finish together: growth without symmetry takes longer.
+        wave.proposals.sort(key=lambda proposal: proposal.kind)
+        # Disturbances also fill the wave when regrowth runs out of new structures.
+        spare = parents[attempts + len(wave.proposals) :]
+        disturbed = [Proposal(moves.disturb(self.parents[key].positions, rng), "disturbed") for key in spare]
+        count = self.terrain.disturbances
+        wave.ahead = self._tasks(disturbed[:count], _UNLIMITED, part=2)
+        walks = self._reorderings(rng) if self.terrain.species.any() else []
+        carried = [Proposal(task.positions, task.kind) for task in self.ahead]
+        wave.proposals[:0] = [*carried, *walks, *disturbed[count:]]
         return wave
 
     def _reorderings(self, rng: np.random.Generator) -> list[Proposal]:
@@ -143,20 +152,17 @@ class Search:
         return wave
 
     def tasks(self, wave: Wave, max_calls: int) -> list[Task]:
+        carried = [replace(task, max_calls=max_calls) for task in self.ahead]
+        return carried + self._tasks(wave.proposals[len(carried) :], max_calls, part=1)
+
+    def _tasks(self, proposals: list[Proposal], max_calls: int, part: int) -> list[Task]:
         """The best is held fixed within a wave, so that the order of the descents does not matter."""
         entries = self.isomers.entries
         best = (entries[0].minimum.energy, entries[0].key) if entries else (math.inf, -1)
         weights = self.swaps.weights() if self.terrain.species.any() else None
         return [
-            Task(
-                proposal.positions,
-                proposal.kind,
-                (self.seed, self.waves, 1 + slot),
-                max_calls,
-                *best,
-                weights,
-            )
-            for slot, proposal in enumerate(wave.proposals)
+            Task(proposal.positions, proposal.kind, (self.seed, self.waves, slot, part), max_calls, *best, weights)
+            for slot, proposal in enumerate(proposals)
         ]
 
     def absorb(self, wave: Wave, outcomes: dict[int, Outcome]) -> None:
@@ -182,6 +188,7 @@ class Search:
         if len(self.parents) > 2 * _MAX_PARENTS:
             self.parents = dict(sorted(self.parents.items(), key=lambda item: item[1].energy)[:_MAX_PARENTS])
         del self.starts[:_STARTS_PER_WAVE]
+        self.ahead = wave.ahead
         self.waves += 1
 
     def keep(self, minimum: Minimum, call: int) -> None:
@@ -200,6 +207,7 @@ class Search:
             "children": dict(self.children),
             "seen": np.fromiter(self.seen, np.int64),
             "swaps": asdict(self.swaps),
+            "ahead": [vars(task) for task in self.ahead],
             "starts": list(self.starts),
             "history": list(self.history),
             "cost": asdict(self.cost),
@@ -213,4 +221,4 @@ class Search:
         self.children, self.seen = Counter(state["children"]), set(state["seen"].tolist())
         self.swaps, self.cost = SwapEvidence(**state["swaps"]), Cost(**state["cost"])
         self.starts, self.history = state["starts"], state["history"]
-        self.waves = state["waves"]
+        self.waves, self.ahead = state["waves"], [Task(**task) for task in state["ahead"]]

@@ -8,8 +8,8 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Iterator
-from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor, as_completed
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -71,6 +71,11 @@ def _run_remotely(job: Job, task: Task) -> Outcome:
     return replace(outcome, cause=None)  # an exception may not survive pickling; its text is in the outcome
 
 
+def _is_within(outcome: Outcome, task: Task) -> bool:
+    """Whether the outcome is the one that the task's own limit on calls gives."""
+    return outcome.limit == task.max_calls or outcome.calls <= task.max_calls - 2
+
+
 def _start_process(parent: int) -> None:
     """Leave Ctrl-C to the parent, and do not outlive it if it is killed."""
 
@@ -86,6 +91,7 @@ def _start_process(parent: int) -> None:
 class Workers:
     def __init__(self, workers: int | Executor, potential: Potential, job: Job) -> None:
         self.potential, self.job, self.requested = potential, job, workers
+        self._started_early: dict[tuple[int, ...], Future[Outcome]] = {}
         self.executor = self._new_pool(workers) if isinstance(workers, int) else workers
 
     def _new_pool(self, count: int) -> Executor | None:
@@ -104,31 +110,41 @@ class Workers:
         environment = {name: os.environ.get(name, threads) for name in limits}
         return ProcessPoolExecutor(count, initializer=_start_process, initargs=(os.getpid(),), env=environment)
 
-    def run(self, tasks: dict[int, Task]) -> Iterator[tuple[int, Outcome]]:
-        """Yield each task's slot and outcome as it finishes."""
+    def run(self, tasks: dict[int, Task], early: Sequence[Task] = ()) -> Iterator[tuple[int, Outcome]]:
+        """Yield each task's slot and outcome as it finishes. Idle workers may start on ``early``, which
+        are tasks that the next call will ask for."""
         if self.executor is None:
             slots, procedures = list(tasks), [descend(self.job.terrain, task) for task in tasks.values()]
             for index, outcome in relax.run(self.potential, self.job.units, procedures):
                 yield slots[index], outcome
             return
-        unfinished = dict(tasks)
+        unfinished, crash = dict(tasks), None
+        started, self._started_early = self._started_early, {}
         for _ in range(_MAX_CRASHES):
-            futures, crash = {}, None
+            futures: dict[Future[Outcome], int] = {}
             try:
                 for slot, task in unfinished.items():
-                    futures[self.executor.submit(_run_remotely, self.job, task)] = slot
+                    under_way = started.pop(task.seed, None)
+                    futures[under_way or self.executor.submit(_run_remotely, self.job, task)] = slot
+                self._started_early |= {
+                    task.seed: self.executor.submit(_run_remotely, self.job, task) for task in early
+                }
                 for future in as_completed(futures):
-                    crash = future.exception() or crash
-                    if future.exception() is None:
-                        del unfinished[futures[future]]
-                        yield futures[future], future.result()
+                    slot, crash = futures[future], future.exception() or crash
+                    # One that started early did not know its limit, and is repeated if it overran.
+                    if future.exception() is None and _is_within(future.result(), tasks[slot]):
+                        del unfinished[slot]
+                        yield slot, future.result()
             except BrokenExecutor as error:
                 crash = error
             finally:
+                early = ()
                 for future in futures:
                     future.cancel()
             if not unfinished:
                 return
+            if crash is None:
+                continue
             logger.warning("a worker failed (%s); repeating its descents", type(crash).__name__)
             if isinstance(self.requested, int) and isinstance(crash, BrokenExecutor):
                 self.close()
@@ -139,6 +155,8 @@ class Workers:
 
     def close(self) -> None:
         """Stop the pool if it is ours. A caller's executor stays open."""
+        while self._started_early:
+            self._started_early.popitem()[1].cancel()
         if self.executor is not None and isinstance(self.requested, int):
             pool: Any = self.executor
             pool.shutdown(**{"cancel_futures" if isinstance(pool, ThreadPoolExecutor) else "kill_workers": True})

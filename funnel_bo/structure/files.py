@@ -3,12 +3,13 @@
 import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import ase.io
 import numpy as np
 from ase import Atoms
-from ase.data import atomic_numbers
+from ase.data import atomic_numbers, chemical_symbols
 from ase.io.formats import UnknownFileTypeError, filetype, ioformats
 
 from funnel_bo import storage
@@ -17,6 +18,7 @@ MAX_BYTES = 2**31
 _XYZ_SUFFIXES = (".xyz", ".extxyz", ".txt", ".dat", ".csv", ".tsv", ".coords")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eEdD][-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
 _SEPARATORS = str.maketrans(',;"', "   ")
+_CLEAN_ROW = np.dtype([("label", "U16"), ("position", "f8", 3)])
 _Line = tuple[int, str]  # its number in the file, and its text
 
 
@@ -56,6 +58,10 @@ def _atomic_numbers(labels: list[str]) -> list[int]:
 
 
 def _frame(lines: list[_Line], counted: bool) -> Atoms:
+    with suppress(ValueError):  # the usual four clean columns, at NumPy's speed
+        table = np.loadtxt([text for _, text in lines], _CLEAN_ROW, comments=None, ndmin=1)
+        if counted and all(label.isalnum() for label in set(table["label"].tolist())):
+            return Atoms(numbers=_atomic_numbers(table["label"].tolist()), positions=table["position"])
     atoms = []
     for number, text in lines:
         if (atom := _atom(text)) is None:
@@ -71,9 +77,12 @@ def _extended_frame(comment: str, lines: list[_Line]) -> Atoms:
     """ASE reads the keys and columns; it is given a tidy frame, with labels that it knows."""
     rows = [text for _, text in lines]
     if "properties=" not in comment.lower() or "properties=species:s:1" in comment.lower():
-        labels, rests = zip(*([*row.split(None, 1), ""][:2] for row in rows), strict=True)
-        symbols = Atoms(numbers=_atomic_numbers(list(labels))).get_chemical_symbols()
-        rows = [f"{symbol} {rest}" for symbol, rest in zip(symbols, rests, strict=True)]
+        labels = [row.split(None, 1)[0] for row in rows]
+        if not set(labels) <= atomic_numbers.keys():
+            numbers = _atomic_numbers(labels)
+            rows = [
+                row.replace(label, chemical_symbols[z], 1) for row, label, z in zip(rows, labels, numbers, strict=True)
+            ]
     for key in ("Properties", "Lattice", "pbc"):
         comment = re.sub(rf"(?i)\b{key}(?=\s*=)", key, comment)
     try:

@@ -35,6 +35,10 @@ def _with_images(atoms: Any, reach: float) -> np.ndarray:
     return np.vstack(blocks) @ cell
 
 
+def _tree(points: np.ndarray) -> KDTree:
+    return KDTree(points, leafsize=24, balanced_tree=False, compact_nodes=False)  # the fastest to build and ask
+
+
 def nearest(structure: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Points, and ``(n, k)`` indices into them of each atom's neighbours, nearest first; k <= ``count``.
 
@@ -50,13 +54,13 @@ def nearest(structure: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
         reach = 2 * (lengths.prod() / n) ** (1 / len(lengths))
         while True:
             points = _with_images(structure, reach)
-            distances, indices = KDTree(points).query(points[:n], count + 1)
+            distances, indices = _tree(points).query(points[:n], count + 1)
             if distances.max() <= reach:
                 return points, indices[:, 1:].copy()
             reach = min(distances.max(), 2 * reach)
     if n == 1:
         return points.copy(), np.empty((1, 0), np.int64)
-    return np.array(points, order="C"), KDTree(points).query(points, min(count + 1, n))[1][:, 1:].copy()
+    return np.array(points, order="C"), _tree(points).query(points, min(count + 1, n))[1][:, 1:].copy()
 
 
 def neighbour_distance(positions: np.ndarray) -> float:

@@ -16,12 +16,12 @@ from clusters import LJ_MINIMA, ModelCalculator, same_run
 
 
 def test_threads_give_the_same_result():
-    assert same_run(*(find_minimum(LennardJones(), 38, 2000, workers=workers) for workers in (1, 3)))
+    assert same_run(*(find_minimum(LennardJones(), 38, 4000, workers=workers) for workers in (1, 3)))
 
 
 def test_processes_give_the_same_result():
-    serial = find_minimum(EMT(), "Cu5Au5", 600)
-    assert same_run(serial, find_minimum(Factory("ase.calculators.emt:EMT"), "Cu5Au5", 600, workers=2))
+    serial = find_minimum(EMT(), "Cu5Au5", 4000)
+    assert same_run(serial, find_minimum(Factory("ase.calculators.emt:EMT"), "Cu5Au5", 4000, workers=2))
 
 
 def test_each_process_has_its_own_folder_and_a_crash_loses_nothing(tmp_path):
