@@ -21,6 +21,10 @@ def describe_machine(*packages):
     print(f"{cpu}, Python {platform.python_version()}, " + ", ".join(f"{p} {version(p)}" for p in packages) + "\n")
 
 
+class Unrun(float):
+    """Returned by a job that ran only a part: the milliseconds estimated for the rest."""
+
+
 def measure(job, seconds=1.0, clock=time.process_time, prepare=None, least=3):
     """Milliseconds of each call of ``job``, after a warm-up. A job of over three seconds runs once."""
     times, started = [], clock()
@@ -28,10 +32,10 @@ def measure(job, seconds=1.0, clock=time.process_time, prepare=None, least=3):
         if prepare:
             prepare()
         before = clock()
-        job()
-        times.append(1e3 * (clock() - before))
-        if times[0] > 3000:
-            return times
+        outcome = job()
+        times.append(1e3 * (clock() - before) + (outcome if isinstance(outcome, Unrun) else 0))
+        if clock() - before > 3:
+            return times[-1:]
     return times[1:]
 
 

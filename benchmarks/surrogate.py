@@ -151,6 +151,13 @@ def ei_at_data(problem):
     return {"ours": ours, "stock": theirs}, gap([ours()], [theirs()])
 
 
+def scaled_up(pick, picks):
+    """Run the first picks, and return what the others would add at the same rate. Set-up is not scaled."""
+    started = time.process_time()
+    pick()
+    return harness.Unrun(1e3 * (time.process_time() - started) * (PICKS / picks - 1))
+
+
 def gibbon(problem, count):
     choices, picks = problem.table(count), problem.options.stock_picks
     candidates, roots = list(enumerate(choices.cpu().numpy())), choices.sqrt()
@@ -158,7 +165,7 @@ def gibbon(problem, count):
     def theirs():
         with gpytorch.settings.fast_pred_var():
             acquisition = stock.qLowerBoundMaxValueEntropy(problem.stock, roots, 64, maximize=False)
-            optimize_acqf_discrete(acquisition, picks, roots, unique=False)
+            return scaled_up(lambda: optimize_acqf_discrete(acquisition, picks, roots, unique=False), picks)
 
     # The two draw different minima, so compare the values given the same ones. Stock's lose digits past
     # gamma = 6, where the information is below 1e-8 anyway.
@@ -168,7 +175,6 @@ def gibbon(problem, count):
     for index in range(PICKS):
         oracle.X_pending = roots[:index] if index else None
         total += oracle(roots[index][None, None])
-    theirs.scale = PICKS / picks
     contenders = {"ours": lambda: problem.ours.assign_gibbon(candidates, PICKS, 3, 64), "stock": theirs}
     return contenders, gap([problem.ours.gibbon_batch(choices[:PICKS], minima)], [total])
 
@@ -180,9 +186,8 @@ def q_ei(problem, count):
     def theirs():
         sampler = SobolQMCNormalSampler(torch.Size([512]), seed=0)
         acquisition = stock.qExpectedImprovement(problem.stock, -problem.y.min(), sampler, negate)
-        optimize_acqf_discrete(acquisition, picks, choices.sqrt())
+        return scaled_up(lambda: optimize_acqf_discrete(acquisition, picks, choices.sqrt()), picks)
 
-    theirs.scale = PICKS / picks
     return {"ours": lambda: qExpectedImprovement(problem.ours).select(choices, PICKS), "stock": theirs}, None
 
 
@@ -238,7 +243,7 @@ def jobs(options):
         "observe one, predict 256": (observe_and_predict,),
         "predict one point": (predict, 1),
         "predict 4,096": (predict, 4096),
-        "largest EI at the data": (ei_at_data,),
+        "highest EI at the data": (ei_at_data,),
         "GIBBON, 48 of 256": (gibbon, 256),
         "GIBBON, 48 of 2,048": (gibbon, 2048),
         "Monte Carlo q-EI, 48 of 256": (q_ei, 256),
@@ -270,10 +275,7 @@ def timed(contender, device):
 
     spellings = contender if isinstance(contender, list) else [contender]
     clock = wall if device.startswith("cuda") else time.process_time
-    runs = [
-        [t * getattr(job, "scale", 1) for t in harness.measure(job, clock=clock, prepare=getattr(job, "prepare", None))]
-        for job in spellings
-    ]
+    runs = [harness.measure(job, clock=clock, prepare=getattr(job, "prepare", None)) for job in spellings]
     return min(runs, key=statistics.median)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from funnel_bo.gp.duplicates import SAME_DESCRIPTOR
+from funnel_bo.gp.duplicates import SAME_DESCRIPTOR, generic_direction
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +30,7 @@ class Archive:
     def record(self, key: np.ndarray, landing: Landing) -> tuple[int, bool]:
         """File a landing under its normalised descriptor. Returns its index, and whether it is new or lower."""
         if not self._keys:
-            # Incommensurate weights, so that distinct fractions rarely project together; they sum below 1.
-            self._direction = np.sin(np.arange(1, len(key) + 1) ** 1.5) / len(key)
+            self._direction = generic_direction(len(key))
         projection = float(key @ self._direction)
         margin = SAME_DESCRIPTOR + 1e-14 * float(np.abs(key).max())
         low, high = (bisect.bisect(self._by_projection, (projection + s * margin, -1)) for s in (-1, 1))

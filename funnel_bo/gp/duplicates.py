@@ -2,14 +2,28 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 SAME_DESCRIPTOR = 1e-9
 
 
+def generic_direction(width: int) -> np.ndarray:
+    """Incommensurate weights that sum below 1: distinct descriptors rarely project together, equal ones do."""
+    return np.sin(np.arange(1, width + 1) ** 1.5) / width
+
+
 def _same(a: Tensor, b: Tensor) -> Tensor:
-    return torch.cdist(a, b, p=math.inf) <= SAME_DESCRIPTOR
+    if not a.is_cpu or a.shape[-2] * a.shape[-1] < 256:
+        return torch.cdist(a, b, p=math.inf) <= SAME_DESCRIPTOR
+    # Many rows at once: only those that agree along one direction need comparing in full.
+    direction = torch.from_numpy(generic_direction(a.shape[-1]))
+    margin = SAME_DESCRIPTOR + 1e-14 * a.abs().amax(-1, keepdim=True)
+    same = ((a @ direction).unsqueeze(-1) - (b @ direction).unsqueeze(-2)).abs_() <= margin
+    *models, i, j = same.nonzero(as_tuple=True)
+    same[*models, i, j] = (a[*models, i] - b[*models, j]).abs().amax(-1) <= SAME_DESCRIPTOR
+    return same
 
 
 def merge_duplicates(
