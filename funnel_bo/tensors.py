@@ -36,6 +36,17 @@ def as_float64(name: str, value: Any) -> Tensor:
     return torch.from_numpy(np.require(as_array(name, value), requirements=["C", "W"]))
 
 
+def mask_of(frozen: Any, n: int) -> np.ndarray:
+    """``(n,)`` booleans from as many booleans, or from indices."""
+    given = np.asarray(frozen.cpu() if isinstance(frozen, Tensor) else frozen)
+    is_mask = given.dtype == bool and given.shape == (n,)
+    if not (is_mask or given.size == 0 or (given.dtype.kind in "iu" and -n <= given.min() <= given.max() < n)):
+        raise ValueError(f"frozen must be {n} booleans or indices below {n}, got {given.tolist()}")
+    mask = np.zeros(n, bool)
+    mask[given if given.size else []] = True
+    return mask
+
+
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     """``tensor`` on ``device``. Copies to an accelerator are queued; copies to the host must finish."""
     return tensor if tensor.device == device else tensor.to(device, non_blocking=device.type != "cpu")

@@ -8,7 +8,9 @@ import typer
 
 from funnel_bo import __version__
 from funnel_bo.cli.describe import describe
+from funnel_bo.cli.fit import fit
 from funnel_bo.cli.output import say
+from funnel_bo.cli.sample import sample
 from funnel_bo.cli.search import search
 from funnel_bo.cli.suggest import suggest
 
@@ -17,6 +19,8 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=
 app.command(context_settings={"ignore_unknown_options": True})(search)
 app.command()(describe)
 app.command()(suggest)
+app.command()(fit)
+app.command()(sample)
 
 
 def _print_version(wanted: bool) -> None:

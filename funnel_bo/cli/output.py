@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -19,6 +20,26 @@ def printable(text: object) -> str:
 
 def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
+
+
+def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None], overwrite: bool) -> None:
+    """Refuse before the work starts, rather than lose it or an earlier result at the end."""
+    taken = [path.resolve() for path in inputs if path]
+    for path in filter(None, outputs):
+        if path.resolve() in taken:
+            raise ValueError(f"writing {path} would overwrite an input or another output")
+        if path.is_dir() or not os.access(path.resolve().parent, os.W_OK):
+            raise ValueError(f"cannot write {path}: it must be a file in a folder that exists and is writable")
+        if path.exists() and not overwrite:
+            raise ValueError(f"{path} exists; choose another name, or add --overwrite")
+        taken.append(path.resolve())
+
+
+def save_figure(figure: Any, path: Path) -> None:
+    from funnel_bo import storage
+
+    with storage.replacing(path) as scratch:
+        figure.savefig(scratch, format=path.suffix[1:] or "png", dpi=110)
 
 
 def print_json(record: dict[str, Any]) -> None:

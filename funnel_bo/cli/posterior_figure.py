@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from funnel_bo import storage
+from funnel_bo.cli.output import save_figure
 from funnel_bo.model import FunnelModel
 from funnel_bo.suggestion import Suggestions
 
@@ -37,5 +37,4 @@ def draw_posterior(path: Path, model: FunnelModel, picks: Suggestions, names: li
         axes.set_xlabel(labels[0], parse_math=False)
         axes.set_ylabel(labels[1], parse_math=False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
-    with storage.replacing(path) as scratch:
-        figure.savefig(scratch, format=path.suffix[1:] or "png", dpi=110)
+    save_figure(figure, path)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from funnel_bo.cli.output import JsonFlag, print_json, print_table, say
+from funnel_bo.cli.output import JsonFlag, check_outputs, print_json, print_table, say
 
 
 def suggest(
@@ -34,9 +34,7 @@ def suggest(
     checks.one_of("policy", policy, ("gibbon", "ei"))
     if metric == "euclidean" and candidates is None:
         raise ValueError("--metric euclidean needs --candidates, because such descriptors fill no simplex")
-    inputs = [path.resolve() for path in (landings, candidates) if path]
-    if any(path and path.resolve() in inputs for path in (out, figure)):
-        raise ValueError("--out and --figure must not overwrite an input file")
+    check_outputs([out, figure], [landings, candidates], overwrite=True)  # a loop rewrites these each round
     seen = read_landings(landings, energy_column, source_column, columns, metric)
     table = read_candidates(candidates, seen.names, source_column, metric) if candidates else None
 

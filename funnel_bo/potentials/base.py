@@ -46,6 +46,9 @@ class Potential(ABC):
         """Identifies the potential in a run folder."""
         return type(self).__name__
 
+    def check_atoms(self, atoms: Any) -> None:  # noqa: B027 (most potentials take any atoms)
+        """Raise if the potential is not for this ``ase.Atoms``."""
+
     def reset(self) -> None:  # noqa: B027 (most potentials hold no state)
         """Forget earlier calls, so that what follows does not depend on them."""
 

@@ -102,6 +102,7 @@ def find_minimum(
         raise ValueError("resume needs out, the folder of the run")
     template, starts = cluster.template_and_starts(composition, start)
     adapted = as_potential(potential, template if template.numbers.all() else None)
+    adapted.check_atoms(template)
     in_this_process = isinstance(workers, int) and (workers == 1 or not isinstance(adapted, HostPotential))
     shipped = b"" if in_this_process else pickled(potential)
     if budget is None and seconds is None:

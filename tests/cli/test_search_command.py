@@ -77,6 +77,7 @@ def test_describe(command):
         ("from funnel_bo.cli import run; run(['search', '--help'])", "torch numpy numba"),
         ("from funnel_bo import Coordinator, FunnelModelBatch", "numba ase gin optuna matplotlib"),
         ("from funnel_bo.potentials import Potential, as_potential", "numba torch"),
+        ("from funnel_bo.hmc import sample; from funnel_bo.rff import RFFModel", "numba botorch"),
         ("import funnel_bo.search.workers, funnel_bo.structure.files, funnel_bo.structure.ptm", "torch"),
     ],
 )

@@ -1,0 +1,85 @@
+"""A free molecule's drift and rotation: noticing them, removing them from samples, and pinning them."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from funnel_bo import checks
+from funnel_bo.hmc.integrator import Target
+
+_PIN = 200.0  # holds the axes to about three degrees, and the centroid to a twentieth of the size
+
+
+def moves_freely(target: Target, positions: Tensor, kT: float) -> bool:
+    """Whether turning and shifting an ``(n, 3)`` structure leaves its energy alone and turns its gradient."""
+    turn = torch.linalg.matrix_exp(positions.new_tensor([[0, 0.9, -0.4], [-0.9, 0, 1.3], [0.4, -1.3, 0]]))
+    centre = positions.mean(0)
+    size = (positions - centre).norm(dim=-1).mean()
+    if not size > 0:
+        return False
+    # Off any minimum, where every gradient would vanish.
+    shaken = positions + 0.01 * size * torch.arange(positions.numel(), device=positions.device).view_as(positions).sin()
+    energy, gradient = target(torch.stack([shaken, (shaken - centre) @ turn + centre + 0.3 * size]))
+    same_gradient = (gradient[0] @ turn - gradient[1]).norm() < 1e-3 * gradient[0].norm()
+    return bool(same_gradient & ((energy[0] - energy[1]).abs() < 0.01 * kT))
+
+
+def aligned(positions: Tensor, reference: Tensor) -> Tensor:
+    """``(..., n, 3)`` structures moved rigidly onto ``reference`` (Kabsch)."""
+    centre = reference.mean(-2, keepdim=True)
+    centred = positions - positions.mean(-2, keepdim=True)
+    left, _, right = torch.linalg.svd(centred.mT @ (reference - centre))
+    left[..., -1] *= torch.linalg.det(left @ right).sign().unsqueeze(-1)  # a rotation, never a mirror
+    return centred @ (left @ right) + centre
+
+
+def confined(target: Target, radius: float, kT: float) -> Target:
+    """``target`` plus a harmonic wall beyond ``radius`` from the centroid, worth kT at 3% beyond."""
+    stiffness = kT / (0.03 * radius) ** 2
+
+    def walled(positions: Tensor) -> tuple[Tensor, Tensor]:
+        energy, gradient = target(positions)
+        offsets = positions - positions.mean(-2, keepdim=True)
+        distance = offsets.norm(dim=-1, keepdim=True).clamp_min(radius)
+        push = 2 * stiffness * (1 - radius / distance) * offsets
+        wall = stiffness * (distance - radius).square().sum((-1, -2))
+        return energy + wall, gradient + push - push.mean(-2, keepdim=True)
+
+    return walled
+
+
+def pyro_potential(
+    energy: Callable[[Tensor], Tensor], kT: float, reference: Tensor, moving: Tensor
+) -> Callable[[dict[str, Tensor]], Tensor]:
+    """Minus the log density of ``{"positions": (n_moving, 3)}``, pinned if no atom is frozen.
+
+    The pin acts on the centroid and on axes that turn with the molecule. Its integral over all placements
+    is the same for every shape, so it biases none.
+    """
+    kT = checks.positive("kT", kT)
+    if reference.ndim != 2:
+        raise ValueError(f"reference must be one (n, 3) structure, got shape {list(reference.shape)}")
+    centred = reference - reference.mean(0)
+    # Each axis is a fixed combination of the atoms: their coordinates along a principal axis of the reference.
+    left, moments, _ = torch.linalg.svd(centred, full_matrices=False)
+    weights = left.mT[: 2 if moments[1] > 0.05 * moments[0] else 1]
+
+    def axes(positions: Tensor) -> Tensor:
+        return torch.nn.functional.normalize(_orthogonalised(weights @ positions), dim=-1)
+
+    home, size = axes(reference), centred.square().sum(-1).mean()
+
+    def potential(parameters: dict[str, Tensor]) -> Tensor:
+        positions = reference.index_copy(0, moving, parameters["positions"].to(reference))
+        if len(moving) < len(reference):
+            return energy(positions) / kT
+        drift = (positions.mean(0) - reference.mean(0)).square().sum() / size
+        return energy(positions) / kT + _PIN * (drift + (axes(positions) - home).square().sum())
+
+    return potential
+
+
+def _orthogonalised(vectors: Tensor) -> Tensor:
+    first, rest = vectors[:1], vectors[1:]
+    return torch.cat([first, rest - (rest @ first.mT) / first.square().sum() * first])
