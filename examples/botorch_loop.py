@@ -26,7 +26,7 @@ batch, _ = optimize_acqf_discrete(gibbon, q=4, choices=table)
 model.observe(batch, energy(batch))
 
 # Ours minimise, and optimize_on_simplex proposes compositions that are in no table.
-for _ in range(20):
+for _ in range(35):
     point, _ = optimize_on_simplex(LogExpectedImprovement(model.fit_hyperparameters()), d=5)
     model.observe(point, energy(point))
 

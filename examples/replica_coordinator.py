@@ -1,7 +1,7 @@
 """48 replicas of your own search, steered by a Coordinator.
 
 The search here is a toy: a random walk on compositions, with a wide shallow funnel and a narrow deep one.
-Replace `describe` and `explore` with your own.
+Replace `describe`, `moved` and `descend` with your own.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +10,7 @@ import numpy as np
 
 from funnel_bo import Coordinator
 
-REPLICAS, ROUNDS = 48, 12
+REPLICAS, ROUNDS = 48, 20
 WIDE, NARROW = np.sqrt([0.05, 0.15, 0.05, 0.25, 0.5]), np.sqrt([0.6, 0.2, 0.0, 0.0, 0.2])
 
 
@@ -24,32 +24,32 @@ def energy(structure):
     return -390 - max(6 * np.exp(-wide / 0.4), 8 * np.exp(-narrow / 0.06))
 
 
-def explore(structure, seed):
-    """One replica's turn: a jump, then a short greedy descent."""
+def moved(structure, size, rng):
+    trial = np.abs(structure + rng.normal(0, size, 5))
+    return trial / np.linalg.norm(trial)
+
+
+def descend(structure, seed):
+    """One replica's turn, which is the expensive part."""
     rng = np.random.default_rng(seed)
-    for step, size in enumerate([0.2] + [0.03] * 6):
-        trial = np.abs(structure + rng.normal(0, size, 5))
-        trial /= np.linalg.norm(trial)
-        if step == 0 or energy(trial) < energy(structure):
-            structure = trial
+    for _ in range(20):
+        structure = min(structure, moved(structure, 0.03, rng), key=energy)
     return structure
 
 
-coordinator = Coordinator()
-coordinator.tell(describe(WIDE), energy(WIDE), payload=WIDE)  # every replica starts in the wrong funnel
-
-
-def replica(ticket):
-    landed = explore(landings[ticket.source].payload, seed=ticket.id)
-    return describe(landed), energy(landed), landed, ticket
-
+rng, coordinator = np.random.default_rng(0), Coordinator()
+coordinator.tell(describe(WIDE), energy(WIDE), payload=WIDE)  # the search starts in the wrong funnel
 
 with ThreadPoolExecutor(8) as pool:
     for _ in range(ROUNDS):
-        landings = coordinator.landings
-        candidates = [(index, landing.descriptor) for index, landing in enumerate(landings)]
-        for landing in pool.map(replica, coordinator.ask(candidates, q=REPLICAS)):
-            coordinator.tell(*landing)
+        # Offer cheap new proposals, not only structures already held: there must be somewhere to be sent.
+        lowest = sorted(coordinator.landings, key=lambda landing: landing.energy)[:10]
+        proposals = [moved(lowest[i].payload, rng.uniform(0.05, 0.5), rng) for i in rng.integers(len(lowest), size=400)]
+        tickets = coordinator.ask(list(enumerate(map(describe, proposals))), q=REPLICAS, max_family_size=1)
+        turns = [pool.submit(descend, proposals[ticket.source], ticket.id) for ticket in tickets]
+        for ticket, turn in zip(tickets, turns, strict=True):
+            landed = turn.result()
+            coordinator.tell(describe(landed), energy(landed), payload=landed, ticket=ticket)
 
 print(f"{len(coordinator)} morphologies; lowest {coordinator.best.energy:.2f} at {coordinator.best.descriptor}")
 assert coordinator.best.energy < -397, "the wide funnel bottoms out at -396"

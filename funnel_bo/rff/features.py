@@ -1,12 +1,9 @@
-"""Cosine features of the inverse distances, summed over permutations, and the wall around their data."""
+"""Cosine features of the inverse distances, summed over permutations."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-
-WALL_STIFFNESS = 1000.0  # eV
-WALL_MARGIN = 0.05  # in log r
 
 
 @dataclass(frozen=True)
@@ -44,14 +41,3 @@ class Features:
         widest = max(n_rows, self.frequencies.shape[1] if len(self.images) > 1 else 0, len(self.images))
         # Enough rows for the Gram matrix's update to be worth its memory traffic.
         return max(budget // (widest * len(self.phases)), 1024 // n_rows, 1)
-
-
-def wall_limits(inverse: Tensor, images: Tensor) -> Tensor:
-    """``(2, n_pairs)``: the range of log(1/r) over the frames and their permutations, widened.
-
-    A torsion's distances have long tails, so the margin grows with each pair's own spread.
-    """
-    logs = inverse.log()
-    lowest, highest = logs.amin(0)[images].amin(0), logs.amax(0)[images].amax(0)
-    spread = (logs.square().mean(0)[images].mean(0) - logs.mean(0)[images].mean(0).square()).clamp_min(0).sqrt()
-    return torch.stack([lowest - WALL_MARGIN - spread, highest + WALL_MARGIN + spread])

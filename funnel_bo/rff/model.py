@@ -16,12 +16,13 @@ from funnel_bo.potentials.base import Potential, as_positions
 from funnel_bo.rff import training
 from funnel_bo.rff.calculator import RFFCalculator
 from funnel_bo.rff.exact import InverseDistanceKernel
-from funnel_bo.rff.features import Features, wall_limits
+from funnel_bo.rff.features import Features
 from funnel_bo.rff.frames import Frames, check_atoms, frozen_mask
 from funnel_bo.rff.pairs import Pairs, pair_images, pair_list
 from funnel_bo.rff.predictor import Predictor
 from funnel_bo.rff.regression import Regression, variance_factor
 from funnel_bo.rff.symmetry import find_permutations
+from funnel_bo.rff.wall import wall_limits, widest_safe_wall
 from funnel_bo.tensors import Device, bookkeeping, resolve_device
 
 MAX_FEATURES = 20_000
@@ -152,11 +153,15 @@ class RFFModel(torch.nn.Module, Potential):
             features, unit = training.train_features(pair_list(mask), images, rows, count, steps, rng, progress)
             noises = training.NOISE_VAR * unit**2, training.GRAD_NOISE_VAR * unit**2
             regression = Regression.empty(features, *noises, float(data.energies.mean()))
-            limits = wall_limits(inverse, images) if wall else None
-            model._absorb(
-                _State(mask, features, regression, data[order[:n_witnesses]], limits, seen.spread(_CALIBRATION_FRAMES)),
-                data,
-            )
+            witnesses, familiar = data[order[:n_witnesses]], seen.spread(_CALIBRATION_FRAMES)
+            model._absorb(_State(mask, features, regression, witnesses, None, familiar), data)
+            if wall:
+
+                def with_wall(limits: Tensor) -> Any:
+                    model._install(replace(model._state, wall=limits))
+                    return model.energy_and_gradient
+
+                with_wall(widest_safe_wall(with_wall, data.positions, inverse, images, pairs.moving, rng))
         return model
 
     def add_frames(self, frames: Iterable[Atoms], **keys: str | None) -> Self:
@@ -190,8 +195,7 @@ class RFFModel(torch.nn.Module, Potential):
             # familiar frames flatter the model, and correct the familiar frames' many energies by that.
             flattered = _variance_factors(features, regression, pairs, state.familiar)
             carried_over = flattered[0] * factors[1] / flattered[1]
-            unseen_tail = (1 + 2 / len(state.witnesses)) ** 2  # a small sample misses the worst frames
-            factors = unseen_tail * factors[0] ** 0.25 * carried_over**0.75, unseen_tail * factors[1]
+            factors = factors[0] ** 0.25 * carried_over**0.75, factors[1]
         self._install(replace(state, regression=regression, variance_factors=factors))
 
     def _install(self, state: _State) -> None:

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funnel_bo.rff.features import WALL_STIFFNESS, Features
+from funnel_bo.rff.features import Features
 from funnel_bo.rff.pairs import Pairs
+from funnel_bo.rff.wall import STIFFNESS
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Predictor:
         assert self.limits is not None
         logs = inverse.log()
         excess = logs - logs.clamp(*self.limits)
-        push = excess * excess.abs() * (WALL_STIFFNESS / self.n_permutations)
+        push = excess * excess.abs() * (STIFFNESS / self.n_permutations)
         return (push * excess).sum(-1), push
 
     def energy(self, positions: Tensor) -> Tensor:
