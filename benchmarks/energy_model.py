@@ -92,6 +92,7 @@ def sgdml_predictor(frames):
     labels = {"R": data.positions.numpy(), "E": data.energies.numpy(), "F": -data.gradients.numpy()}
     dataset = {"name": np.array("ethanol"), "theory": np.array("PBE"), "z": data.numbers, **labels}
     np.random.seed(0)
+    np.in1d = np.isin  # sGDML 1.0.3 calls a name that NumPy 2.4 has dropped
     trainer = GDMLTrain(max_processes=1)
     task = trainer.create_task(dataset, len(frames) - 1, dataset, 1, sig=20)
     return GDMLPredict(trainer.train(task), max_processes=1)
