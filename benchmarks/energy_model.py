@@ -2,6 +2,7 @@
 
     python benchmarks/energy_model.py accuracy DATA_FOLDER [--seeds 1]
     python benchmarks/energy_model.py speed DATA_FOLDER       (needs `pip install sgdml`)
+    python benchmarks/energy_model.py sampling DATA_FOLDER --model model.pt
 
 The folder holds the BOTNet data sets' files as {ethanol_rmd17_train,ethanol_rmd17_test,acac_train_300K,
 acac_test_300K}.extxyz.
@@ -112,16 +113,19 @@ def speed(options):
         times = [harness.spread(harness.measure(lambda p=predict, x=test.positions[:n]: p(x))) for n in (1, 256)]
         harness.row(name, f"{1e3 * (predict(test.positions) - test.gradients).abs().mean():.1f}", *times)
 
+
+def sampling(options):
+    model, test = RFFModel.load(options.model), stacked(load(options.folder, "ethanol", "test"))
+
     def nuts(seed):
         torch.manual_seed(seed)
         start = test.positions[seed]
-        run = MCMC(
-            NUTS(potential_fn=model.pyro_potential(KT, start)), 200, 100, {"positions": start}, disable_progbar=True
-        )
+        # Trajectories about as long as ours. Pyro's default depth of 10 is far slower here.
+        kernel = NUTS(potential_fn=model.pyro_potential(KT, start), max_tree_depth=5)
+        run = MCMC(kernel, 200, 100, {"positions": start}, disable_progbar=True)
         run.run()
         return model(run.get_samples()["positions"])[:, None]
 
-    print()
     harness.header("sampler, warm-up included", "effective samples a CPU second", "range over seeds", "mean energy")
     samplers = {
         "sample, 64 chains": lambda seed: sample(model, test.positions[:64], KT, seed=seed).energy,
@@ -138,15 +142,16 @@ def speed(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("mode", choices=["accuracy", "speed"])
+    parser.add_argument("mode", choices=["accuracy", "speed", "sampling"])
     parser.add_argument("folder")
+    parser.add_argument("--model", default="model.pt", help="for sampling: one of ethanol, from `funnel-bo fit`")
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument(
         "--cases", nargs="+", default=["fit:ethanol:1000", "fit:ethanol:200", "fit:acac:500", "build:ethanol:1000"]
     )
     options = parser.parse_args()
     harness.describe_machine("torch", "pyro-ppl")
-    {"accuracy": accuracy, "speed": speed}[options.mode](options)
+    {"accuracy": accuracy, "speed": speed, "sampling": sampling}[options.mode](options)
 
 
 if __name__ == "__main__":
