@@ -32,7 +32,7 @@ def draw_posterior(path: Path, model: FunnelModel, picks: Suggestions, names: li
         order = np.argsort(depth)
         figure.colorbar(axes.scatter(*explored[order].T, 26, values[order], cmap=colours, linewidths=0), label="energy")
         axes.scatter(*observed.T, 12, "white", edgecolors="black", linewidths=0.5, label="landings")
-        axes.scatter(*suggested.T, 150, "red", "*", edgecolors="white", linewidths=0.6, label="suggested")
+        axes.scatter(*suggested.T, 150, "red", marker="*", edgecolors="white", linewidths=0.6, label="suggested")
         axes.set(title=title, xticks=[], yticks=[])
         axes.set_xlabel(labels[0], parse_math=False)
         axes.set_ylabel(labels[1], parse_math=False)
