@@ -6,12 +6,16 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core import event
+from llvmlite import ir
+from numba.core import cgutils, event
+from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Fast math without its promise of no NaNs or infinities: failed evaluations must stay detectable.
-_OPTIONS = {"fastmath": {"reassoc", "contract", "arcp", "nsz"}, "error_model": "numpy"}
+# No fast math: it lets freshly compiled and cached copies of a function round differently, and then one seed
+# no longer gives one result. Loops vectorise without it if they sum into arrays or call `dot`.
+_OPTIONS = {"error_model": "numpy"}
+_LANES = 8
 
 
 def jit(function: Function) -> Function:
@@ -46,6 +50,46 @@ def on_first_compilation(announce: Callable[[], None]) -> Iterator[None]:
 
     with event.install_listener("numba:compile", Listener()):
         yield
+
+
+@intrinsic
+def multiply_add(context: Any, a: Any, b: Any, c: Any) -> Any:
+    """a b + c, in one instruction where the processor has it."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.DoubleType(), [ir.DoubleType()] * 3)
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.fmuladd.f64"), arguments)
+
+    return numba.float64(numba.float64, numba.float64, numba.float64), generate
+
+
+@intrinsic
+def _dot_in_lanes(context: Any, a: Any, b: Any, blocks: Any) -> Any:
+    """The dot product of the first ``blocks * _LANES`` numbers, summed lane by lane."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lanes = ir.VectorType(ir.DoubleType(), _LANES)
+        starts = [context.make_array(a)(context, builder, array).data for array in arguments[:2]]
+        sums = cgutils.alloca_once_value(builder, ir.Constant(lanes, [0.0] * _LANES))
+        with cgutils.for_range(builder, arguments[2]) as loop:
+            places = [builder.gep(builder.bitcast(start, lanes.as_pointer()), [loop.index]) for start in starts]
+            product = builder.fmul(*(builder.load(place, align=8) for place in places))
+            builder.store(builder.fadd(builder.load(sums), product), sums)
+        parts = [builder.extract_element(builder.load(sums), ir.IntType(32)(lane)) for lane in range(_LANES)]
+        while len(parts) > 1:
+            parts = [builder.fadd(*pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
+
+    return numba.float64(numba.float64[::1], numba.float64[::1], numba.int64), generate
+
+
+@helper
+def dot(a: np.ndarray, b: np.ndarray) -> float:
+    """Of contiguous vectors, summed in an order that no compiler or BLAS may change."""
+    total = _dot_in_lanes(a, b, len(a) // _LANES)
+    for index in range(len(a) - len(a) % _LANES, len(a)):
+        total += a[index] * b[index]
+    return total
 
 
 @inlined

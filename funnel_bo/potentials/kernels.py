@@ -7,7 +7,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from funnel_bo.compiled import helper, inlined, jit
+from funnel_bo.compiled import dot, helper, inlined, jit, multiply_add
 
 LENNARD_JONES, MORSE, SUTTON_CHEN, GUPTA = range(4)
 MAX_POWER = 31
@@ -24,13 +24,18 @@ def _float_from_bits(context: Any, bits: Any) -> Any:
 
 
 @inlined
+def _cubic(x: float, a: float, b: float, c: float, d: float) -> float:
+    return multiply_add(x, multiply_add(x, multiply_add(x, d, c), b), a)
+
+
+@inlined
 def _exp(x: float) -> float:
     """exp to 1e-14 in plain arithmetic; a call to the C library would keep the loop from vectorising."""
     x = -700.0 if x < -700.0 else (700.0 if x > 700.0 else x)
-    k = np.floor(x * (1 / math.log(2)) + 0.5)
-    r, c = x - k * _LOG2_HIGH - k * _LOG2_LOW, _TAYLOR
-    tail = c[7] + r * (c[8] + r * (c[9] + r * (c[10] + r * (c[11] + r * c[12]))))
-    series = c[0] + r * (c[1] + r * (c[2] + r * (c[3] + r * (c[4] + r * (c[5] + r * (c[6] + r * tail))))))
+    k = np.floor(multiply_add(x, 1 / math.log(2), 0.5))
+    r, c = multiply_add(k, -_LOG2_LOW, multiply_add(k, -_LOG2_HIGH, x)), _TAYLOR
+    tail = _cubic(r, c[6], c[7], c[8], _cubic(r, c[9], c[10], c[11], c[12]))
+    series = _cubic(r, c[0], c[1], c[2], _cubic(r, c[3], c[4], c[5], tail))
     return series * _float_from_bits(np.int64(np.int32(k) + 1023) << 52)
 
 
@@ -46,70 +51,69 @@ def _power(x: float, n: int) -> float:
 
 @inlined
 def _pair_sum(is_morse: bool, a: float, b: float, c: float, x: np.ndarray, gradient: np.ndarray) -> float:
-    """Morse with (epsilon, rho, r0), or Lennard-Jones with (epsilon, sigma). Visiting each pair twice
-    is faster than updating both of its atoms."""
-    n, energy = x.shape[1], 0.0
+    """Morse with (epsilon, rho, r0), or Lennard-Jones with (epsilon, sigma).
+
+    Each pair is visited twice, and the inner loop adds to its own atom's sums, so that it vectorises.
+    """
+    n, rate, squared = x.shape[1], b / c, b * b
+    energies, gx, gy, gz = np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(n)
     for i in range(n):
         xi, yi, zi = x[0, i], x[1, i], x[2, i]
-        gx = gy = gz = 0.0
         for j in range(n):
-            dx, dy, dz = xi - x[0, j], yi - x[1, j], zi - x[2, j]
-            other = np.float64(j != i)  # a factor, because a branch on the sums would stop vectorisation
-            r2 = dx * dx + dy * dy + dz * dz + (1 - other)
+            dx, dy, dz = x[0, j] - xi, x[1, j] - yi, x[2, j] - zi
+            other = np.float64(j != i)  # a factor, because a branch would stop vectorisation
+            r2 = multiply_add(dx, dx, multiply_add(dy, dy, multiply_add(dz, dz, 1 - other)))
             if is_morse:
                 r = np.sqrt(r2)
-                u = other * _exp(b - b / c * r)
-                pair, slope = u * (u - 2), 2 * b / c * u * (1 - u) / r
+                u = other * _exp(multiply_add(-rate, r, b))
+                pair, slope = u * (u - 2), u * (1 - u) / r
             else:
-                s = other * b * b / r2
+                s = other * squared / r2
                 s3 = s * s * s
-                pair, slope = 4 * s3 * (s3 - 1), s * s3 * (24 - 48 * s3) * (1 / (b * b))
-            energy += pair
-            gx, gy, gz = gx + slope * dx, gy + slope * dy, gz + slope * dz
-        gradient[0, i], gradient[1, i], gradient[2, i] = a * gx, a * gy, a * gz
-    return 0.5 * a * energy
+                pair, slope = s3 * (s3 - 1), s * s3 * (0.5 - s3)
+            energies[j] += pair
+            gx[j] = multiply_add(slope, dx, gx[j])
+            gy[j] = multiply_add(slope, dy, gy[j])
+            gz[j] = multiply_add(slope, dz, gz[j])
+    energy, factor = 0.0, 2 * a * rate if is_morse else 48 * a / squared
+    for i in range(n):
+        gradient[0, i], gradient[1, i], gradient[2, i] = factor * gx[i], factor * gy[i], factor * gz[i]
+        energy += energies[i]
+    return (0.5 if is_morse else 2.0) * a * energy
 
 
 @inlined
 def _embedded_sum(is_gupta: bool, parameters: np.ndarray, x: np.ndarray, gradient: np.ndarray) -> float:
     """E = sum_i [A sum_j f(r) - B sqrt(sum_j h(r))], with exponentials for Gupta and powers otherwise."""
     repulsion, cohesion, p, q, r0 = parameters[0], parameters[1], parameters[2], parameters[3], parameters[4]
-    n, energy, whole_p, whole_q = x.shape[1], 0.0, int(p), int(q)
-    f_slope, h_slope = np.empty(n), np.empty(n)
-    gx, gy, gz = np.zeros(n), np.zeros(n), np.zeros(n)
+    n, energy, whole_p, whole_q, per_r0 = x.shape[1], 0.0, int(p), int(q), 1 / r0
+    f, h, per_length, slopes, ones = np.empty(n), np.empty(n), np.empty(n), np.empty(n), np.ones(n)
+    dx, dy, dz, gx, gy, gz = np.empty(n), np.empty(n), np.empty(n), np.zeros(n), np.zeros(n), np.zeros(n)
     for i in range(n):
         xi, yi, zi = x[0, i], x[1, i], x[2, i]
-        f_sum = h_sum = 0.0
         for j in range(n):
-            dx, dy, dz = xi - x[0, j], yi - x[1, j], zi - x[2, j]
+            ux, uy, uz = xi - x[0, j], yi - x[1, j], zi - x[2, j]
             other = np.float64(j != i)
-            r = np.sqrt(dx * dx + dy * dy + dz * dz + (1 - other))
+            r = np.sqrt(multiply_add(ux, ux, multiply_add(uy, uy, multiply_add(uz, uz, 1 - other))))
             inverse = other / r
+            dx[j], dy[j], dz[j] = ux, uy, uz
             if is_gupta:
-                f, h, per_length = _exp(p - p / r0 * r), _exp(q - q / r0 * r), inverse / r0
+                shortfall = multiply_add(-r, per_r0, 1.0)
+                f[j], h[j], per_length[j] = other * _exp(p * shortfall), other * _exp(q * shortfall), inverse * per_r0
             else:
-                f, h, per_length = (
-                    _power(r0 * inverse, whole_p),
-                    _power(r0 * inverse, whole_q),
-                    inverse * inverse,
-                )
-            f_sum += other * f
-            h_sum += other * h
-            f_slope[j], h_slope[j] = -p * f * per_length, -q * h * per_length
-        root = np.sqrt(h_sum)
-        energy += repulsion * f_sum - cohesion * root
-        pull = 0.5 * cohesion / root if root > 0 else 0.0
-        sx = sy = sz = 0.0
+                f[j], h[j] = _power(r0 * inverse, whole_p), _power(r0 * inverse, whole_q)
+                per_length[j] = inverse * inverse
+        root = np.sqrt(dot(h, ones))
+        energy += repulsion * dot(f, ones) - cohesion * root
+        pull, push = 0.5 * q * cohesion / root if root > 0 else 0.0, p * repulsion
         for j in range(n):
-            slope = repulsion * f_slope[j] - pull * h_slope[j]
-            dx, dy, dz = slope * (xi - x[0, j]), slope * (yi - x[1, j]), slope * (zi - x[2, j])
-            sx, sy, sz = sx + dx, sy + dy, sz + dz
-            gx[j] -= dx
-            gy[j] -= dy
-            gz[j] -= dz
-        gx[i] += sx
-        gy[i] += sy
-        gz[i] += sz
+            slopes[j] = slope = (pull * h[j] - push * f[j]) * per_length[j]
+            gx[j] -= slope * dx[j]
+            gy[j] -= slope * dy[j]
+            gz[j] -= slope * dz[j]
+        gx[i] += dot(slopes, dx)
+        gy[i] += dot(slopes, dy)
+        gz[i] += dot(slopes, dz)
     for i in range(n):
         gradient[0, i], gradient[1, i], gradient[2, i] = gx[i], gy[i], gz[i]
     return energy
@@ -119,7 +123,7 @@ def _embedded_sum(is_gupta: bool, parameters: np.ndarray, x: np.ndarray, gradien
 def energy_by_axis(kind: int, parameters: np.ndarray, x: np.ndarray, gradient: np.ndarray) -> float:
     """The energy of ``(3, n)`` coordinates; the gradient is written in place."""
     if kind == LENNARD_JONES:
-        return _pair_sum(False, parameters[0], parameters[1], 0.0, x, gradient)
+        return _pair_sum(False, parameters[0], parameters[1], 1.0, x, gradient)
     if kind == MORSE:
         return _pair_sum(True, parameters[0], parameters[1], parameters[2], x, gradient)
     if kind == GUPTA:

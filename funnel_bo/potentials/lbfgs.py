@@ -6,10 +6,9 @@ returns something other than `RUNNING`. Units are reduced: the neighbour distanc
 
 import numpy as np
 
-from funnel_bo.compiled import helper, jit
+from funnel_bo.compiled import dot, helper, jit
 from funnel_bo.potentials import springs
 from funnel_bo.potentials.kernels import energy_by_axis
-from funnel_bo.potentials.springs import dot
 
 RUNNING, CONVERGED, STALLED, ABANDONED, OUT_OF_CALLS, FAILED = range(6)
 
@@ -129,8 +128,9 @@ def _choose_step(state: np.ndarray, vectors: np.ndarray, pairs: np.ndarray, bond
         s.alpha[slot] = s.rho[slot] * dot(vectors[_S + slot], step)
         _add(step, -s.alpha[slot], vectors[_Y + slot])
     s.pair_terms += springs.solve(pairs, bonds, s.bonds, step, vectors[_WORK:_S])
+    softness = 1 / s.stiffness
     for index in range(len(step)):
-        step[index] /= s.stiffness
+        step[index] *= softness
     for age in range(oldest, s.stored):
         slot = age % _MEMORY
         _add(step, s.alpha[slot] - s.rho[slot] * dot(vectors[_Y + slot], step), vectors[_S + slot])
@@ -144,8 +144,7 @@ def advance(state: np.ndarray, vectors: np.ndarray, pairs: np.ndarray, bonds: np
     """Take in the energy at `TRIAL`, NaN if the call failed, and set the next trial."""
     s = state[0]
     s.calls += 1
-    # Not isfinite, which numba computes as x - x, and fast math folds that to zero.
-    failed = not abs(energy) + dot(vectors[TRIAL_GRADIENT], vectors[TRIAL_GRADIENT]) < np.inf
+    failed = not np.isfinite(energy + dot(vectors[TRIAL_GRADIENT], vectors[TRIAL_GRADIENT]))
     accepted = not failed
     shrink = 0.5
     if accepted and s.steps >= 0:

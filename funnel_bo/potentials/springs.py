@@ -5,7 +5,7 @@ Lengths are in neighbour distances and stiffnesses are relative to a bond at tha
 
 import numpy as np
 
-from funnel_bo.compiled import helper
+from funnel_bo.compiled import dot, helper
 
 BONDS_PER_ATOM = 12  # room for each atom's share of the bonds; close packing needs 6
 _CUTOFF = 1.3
@@ -33,14 +33,6 @@ def build(x: np.ndarray, pairs: np.ndarray, springs: np.ndarray) -> int:
                     springs[count, axis] = weight * (x[axis, i] - x[axis, j])
                 count += 1
     return count
-
-
-@helper
-def dot(a: np.ndarray, b: np.ndarray) -> float:
-    total = 0.0
-    for index in range(len(a)):
-        total += a[index] * b[index]
-    return total
 
 
 @helper
