@@ -1,0 +1,165 @@
+"""The stopper beside Optuna's pruners and DeepHyper.
+
+    python benchmarks/stopper.py replay [--curves FOLDER] [--orders 20]
+    python benchmarks/stopper.py speed
+
+FOLDER holds _tasks.csv and one CSV a task, with the columns config, step and value. Without it, the curves come
+from small networks that are trained here. DeepHyper is timed if `deephyper[core]` is installed.
+"""
+
+import argparse
+import csv
+import importlib.util
+import resource
+import time
+from multiprocessing import Pool
+from pathlib import Path
+
+from harness import describe_machine, header, measure, row, spread  # isort: skip
+
+import numpy as np
+import optuna
+
+from funnel_bo.stopping import LCModelStopper, Reason
+
+from networks import NETWORK_TASKS, network_curve, random_settings
+
+RUN = 30
+PRUNERS = {
+    "median": lambda steps: optuna.pruners.MedianPruner(),
+    "Hyperband": lambda steps: optuna.pruners.HyperbandPruner(1, steps),
+}
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+
+
+def stored_tasks(folder):
+    for task in csv.DictReader((folder / "_tasks.csv").read_text().splitlines()):
+        rows = csv.DictReader((folder / f"{task['task']}.csv").read_text().splitlines())
+        values = np.array([float(line["value"]) for line in rows]).reshape(int(task["configs"]), -1)
+        yield task["task"], values if task["direction"] == "max" else -values
+
+
+def trained_tasks():
+    for task in NETWORK_TASKS:
+        rng = np.random.default_rng(0)
+        yield task, -np.array([list(network_curve(task, **random_settings(rng))) for _ in range(100)])
+
+
+def replay_ours(curves):
+    """The steps spent, the curve chosen, and each forecast's (P(below best), was below, is a stop, in interval)."""
+    stopper, steps, reported, forecasts = LCModelStopper(curves.shape[1]), 0, [], []
+    for curve in curves:
+        trial = stopper.next_trial()
+        best = trial.best_finished
+        for step, value in enumerate(curve, 1):
+            trial.observe(step, value)
+            stopped = trial.stop()
+            if trial.forecast is not None:
+                low, high = trial.forecast.interval(0.8)
+                outcome = (not curve[-1] >= best, trial.reason == Reason.FORECAST, low <= curve[-1] <= high)
+                forecasts.append((trial.forecast.probability_below(best), *outcome))
+            if stopped:
+                break
+        steps += trial.step
+        reported.append(trial.objective if np.isfinite(trial.objective) else -np.inf)
+    return steps, int(np.argmax(reported)), forecasts
+
+
+def replay_pruner(curves, pruner, name):
+    sampler, steps = optuna.samplers.RandomSampler(0), 0
+    study = optuna.create_study(direction="maximize", pruner=pruner, sampler=sampler, study_name=name)
+
+    def objective(trial):
+        nonlocal steps
+        for step, value in enumerate(curves[trial.number], 1):
+            steps += 1
+            trial.report(value, step)
+            if not np.isfinite(value) or (step < curves.shape[1] and trial.should_prune()):
+                raise optuna.TrialPruned
+        return value
+
+    study.optimize(objective, len(curves))
+    return steps, study.best_trial.number
+
+
+def one_run(values, order):
+    curves = values[np.random.default_rng([7, order]).permutation(len(values))[:RUN]]
+    ends = np.where(np.isfinite(curves[:, -1]), curves[:, -1], -np.inf)
+    *ours, forecasts = replay_ours(curves)
+    results = [ours, *(replay_pruner(curves, make(curves.shape[1]), str(order)) for make in PRUNERS.values())]
+    return [(steps / curves.size, 1 + (ends > ends[chosen]).sum()) for steps, chosen in results], forecasts
+
+
+def replay(folder, orders):
+    header("task", *(f"{rule}: steps, rank" for rule in ("ours", *PRUNERS)))
+    tasks, forecasts = [], []
+    with Pool(2) as pool:
+        for task, values in stored_tasks(folder) if folder else trained_tasks():
+            runs = pool.starmap(one_run, [(values, order) for order in range(orders)])
+            tasks.append([results for results, _ in runs])
+            forecasts += [forecast for _, made in runs for forecast in made]
+            row(task, *(f"{share:.0%}, {rank:.2f}" for share, rank in np.mean(tasks[-1], 0)))
+    by_order = np.mean(tasks, 0)
+    pairs = zip(by_order.mean(0), by_order.std(0, ddof=1) / np.sqrt(orders), strict=True)
+    row("mean ± standard error", *(f"{m[0]:.1%} ±{e[0]:.1%}, {m[1]:.2f} ±{e[1]:.2f}" for m, e in pairs))
+    probability, below, stopped, inside = np.array(forecasts).T
+    print()
+    header("forecast P(ends below the best)", "decisions", "mean forecast", "share that did")
+    for low, high in (0, 0.1), (0.1, 0.3), (0.3, 0.5), (0.5, 0.7), (0.7, 0.9), (0.9, 1):
+        these = ((probability > low) | (low == 0)) & (probability <= high)
+        row(f"{low}-{high}", f"{these.sum():,}", f"{probability[these].mean():.2f}", f"{below[these].mean():.2f}")
+    wrong = 1 - below[stopped > 0].mean()
+    print(f"\n80% intervals hold {inside.mean():.0%} of the ends; {wrong:.1%} of stopped curves would have led.")
+
+
+def noisy_curve(top, steps, seed):
+    z = np.arange(1, steps + 1)
+    return top * z / (z + steps / 10) + np.random.default_rng(seed).normal(0, 0.005, steps)
+
+
+def our_decision(points, steps, family="mmf4"):
+    stopper = LCModelStopper(steps, lc_model=family, early_stopping_patience=steps)
+    trial = stopper.with_history([(range(1, steps + 1), noisy_curve(0.9, steps, 0))])
+    for step, value in enumerate(noisy_curve(0.92, steps, 1)[:points], 1):
+        trial.observe(step, value)
+    return trial.stop
+
+
+def deephyper_decision(points, steps):
+    from deephyper.evaluator import RunningJob
+    from deephyper.stopper import LCModelStopper as Theirs
+
+    stopper = Theirs(steps, early_stopping_patience=steps)
+    RunningJob(stopper=stopper)
+    for step, value in enumerate(noisy_curve(0.92, steps, 1)[:points], 1):
+        stopper.observe(step, float(value))
+
+    def decide():
+        stopper._rung = 0
+        stopper.stop()
+
+    decide()  # JAX compiles here
+    return decide
+
+
+def speed():
+    has_peer = importlib.util.find_spec("deephyper") is not None
+    header("points of max_steps", "ours, ms", "DeepHyper, ms")
+    for points, steps in (4, 50), (25, 50), (100, 140), (5000, 10_000):
+        theirs = spread(measure(deephyper_decision(points, steps))) if has_peer and steps < 1000 else "not run"
+        row(f"{points:,} of {steps:,}", spread(measure(our_decision(points, steps))), theirs)
+    peaks, started = [], time.process_time()
+    for decision in range(1000):
+        our_decision(4 + decision % 40, 50)()
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    print(f"\n1,000 decisions: {time.process_time() - started:.1f} s; peak memory grew by {peaks[-1] - peaks[50]:.1f} MB")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["replay", "speed"])
+    parser.add_argument("--curves", type=Path)
+    parser.add_argument("--orders", type=int, default=20)
+    options = parser.parse_args()
+    describe_machine("torch", "optuna")
+    replay(options.curves, options.orders) if options.part == "replay" else speed()

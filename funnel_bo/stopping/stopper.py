@@ -1,0 +1,254 @@
+"""LCModelStopper: the rules that end a trial, in order."""
+
+import copy
+import inspect
+import math
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+
+from funnel_bo import checks, storage
+from funnel_bo.stopping.families import FAMILIES
+from funnel_bo.stopping.forecast import Forecast, forecast
+from funnel_bo.stopping.history import Curve, History
+
+
+class Reason(StrEnum):
+    NOT_FINITE = "the objective is not finite"
+    MAX_STEPS = "max_steps reached"
+    CONVERGED = "converged: no gain within the patience"
+    OUTLIER = "an outlier among the trials at this step"
+    FORECAST = "forecast to end below the best trial"
+
+
+def _at_least(name: str, value: Any, low: float, high: float = math.inf) -> float:
+    if not low <= (number := checks.finite(name, value)) <= high:
+        raise ValueError(f"{name} must be {f'at least {low}' if high == math.inf else f'from {low} to {high}'}, got {value}")
+    return number
+
+
+def _patience(value: Any) -> int | float:
+    if isinstance(value, Integral):
+        return checks.integer("early_stopping_patience", value, 1)
+    if not 0 < (share := checks.real("early_stopping_patience", value)) <= 1:
+        raise ValueError(f"early_stopping_patience must be an int of steps or a share above 0 and up to 1, got {value}")
+    return share
+
+
+def _seed(random_state: Any) -> int:
+    if isinstance(random_state, (np.random.RandomState, np.random.Generator)):
+        return int(random_state.random() * 2**32)
+    return 0 if random_state is None else checks.integer("random_state", random_state)
+
+
+class LCModelStopper:
+    """Stops a trial whose curve will probably end below the best finished one. Larger objectives are better.
+
+    Args:
+        max_steps: the budget at which a trial ends.
+        min_steps: no trial stops before this, unless its objective is not finite.
+        lc_model: the family of curves.
+        min_obs_to_fit_lc_model: with fewer points than this, or than the family's parameters, only outliers stop.
+        min_done_for_outlier_detection: the other trials that must have reached a step to judge outliers there.
+        iqr_factor_for_outlier_detection: an outlier is this many interquartile ranges below the first quartile.
+        prob_promotion: stop when the probability of ending below the best exceeds this.
+        early_stopping_patience: stop when a trial's own best is this old: steps, or a share of ``max_steps``.
+        reduction_factor: above 1, decide only at the steps ``min_steps - 1 + reduction_factor ** k``.
+        objective_returned: what `objective` reports: "last", "max" or "alc", the area under the curve.
+        random_state: the seed of the MCMC; None is 0.
+        state: the curves that `to_json` stored.
+    """
+
+    def __init__(
+        self,
+        max_steps: int,
+        min_steps: int = 1,
+        lc_model: str = "mmf4",
+        min_obs_to_fit_lc_model: int = 4,
+        min_done_for_outlier_detection: int = 10,
+        iqr_factor_for_outlier_detection: float = 1.5,
+        prob_promotion: float = 0.9,
+        early_stopping_patience: int | float = 0.25,
+        reduction_factor: float = 1,
+        objective_returned: str = "last",
+        random_state: Any = None,
+        *,
+        state: dict[str, Any] | None = None,
+    ) -> None:
+        try:
+            self.max_steps = checks.integer("max_steps", max_steps, 1)
+            self.min_steps = checks.integer("min_steps", min_steps, 1, self.max_steps)
+            self.lc_model = checks.one_of("lc_model", lc_model, FAMILIES)
+            self.min_obs_to_fit_lc_model = checks.integer("min_obs_to_fit_lc_model", min_obs_to_fit_lc_model, 1)
+            self.min_done_for_outlier_detection = checks.integer(
+                "min_done_for_outlier_detection", min_done_for_outlier_detection, 1
+            )
+            self.iqr_factor_for_outlier_detection = _at_least(
+                "iqr_factor_for_outlier_detection", iqr_factor_for_outlier_detection, 0
+            )
+            self.prob_promotion = _at_least("prob_promotion", prob_promotion, 0, 1)
+            self.early_stopping_patience = _patience(early_stopping_patience)
+            self.reduction_factor = _at_least("reduction_factor", reduction_factor, 1)
+            self.objective_returned = checks.one_of("objective_returned", objective_returned, ("last", "max", "alc"))
+            self.random_state = _seed(random_state)
+        except TypeError as error:
+            raise ValueError(str(error)) from None
+        self._begin(History())
+        if state is not None:
+            self._restore(state)
+
+    def _begin(self, history: History) -> None:
+        self._history, self._curve = history, Curve()
+        self._best = (-math.inf, 0.0)  # this trial's highest value, and its step
+        self._has_failed = False
+        self.reason: Reason | None = None  # why `stop` said yes
+        self.forecast: Forecast | None = None  # of the latest decision, if it came to a fit
+
+    def next_trial(self) -> Self:
+        """A fresh stopper that shares this one's history."""
+        trial = copy.copy(self)
+        trial._begin(self._history)
+        return trial
+
+    def with_history(self, curves: Iterable[tuple[Iterable[float], Iterable[float]]]) -> Self:
+        """A fresh stopper whose history is these finished curves: budgets, and objectives as they are fitted."""
+        trial = copy.copy(self)
+        trial._begin(History([Curve(list(steps), list(values), finished=True) for steps, values in curves]))
+        return trial
+
+    def transform_objective(self, objective: float) -> float:
+        """A hook for subclasses, applied to each observation."""
+        return objective
+
+    def observe(self, budget: float, objective: float) -> None:
+        """Budgets count from 1, and must increase."""
+        step = checks.finite("budget", budget)
+        if step <= self.step:
+            remedy = "call next_trial() for a new curve" if self.step else "count steps from 1"
+            raise ValueError(f"budget must be above {self.step}, got {budget}; {remedy}")
+        value = checks.real("objective", self.transform_objective(checks.real("objective", objective)))
+        self._append(int(step) if step.is_integer() else step, value)
+
+    def _append(self, step: float, value: float) -> None:
+        self._curve.values.append(value)
+        self._curve.steps.append(step)
+        if len(self._curve.steps) == 1:
+            self._history.curves.append(self._curve)
+        if value > self._best[0]:
+            self._best = (value, step)
+        self._has_failed |= not math.isfinite(value)
+        self.reason = self.forecast = None
+
+    @property
+    def step(self) -> float:
+        """The latest budget; 0 before the first."""
+        return self._curve.steps[-1] if self._curve.steps else 0
+
+    @property
+    def observations(self) -> list[list[float]]:
+        return [list(self._curve.steps), list(self._curve.values)]
+
+    @property
+    def objective(self) -> float:
+        return self.summarise(self._curve.steps, self._curve.values)
+
+    def summarise(self, steps: Sequence[float], values: Sequence[float]) -> float:
+        """What ``objective_returned`` makes of any curve."""
+        if not values:
+            raise ValueError("there is no objective before the first observation")
+        if self.objective_returned == "alc":
+            return float(np.diff(np.minimum([*steps, self.max_steps], self.max_steps)) @ np.array(values))
+        if self.objective_returned == "max":
+            return max(filter(math.isfinite, values), default=values[-1])
+        return values[-1]
+
+    @property
+    def best_finished(self) -> float | None:
+        """The highest last value among the other finished trials."""
+        rival = self._history.best(but=self._curve)
+        return None if rival is None else rival.values[-1]
+
+    def stop(self) -> bool:
+        """Whether to end this trial now. If so it joins the history as finished, and `reason` says why."""
+        if self.reason is None and self._curve.steps:
+            self.reason = self._decide()
+            self._curve.finished |= self.reason is not None
+        return self.reason is not None
+
+    def _decide(self) -> Reason | None:
+        curve, patience = self._curve, self.early_stopping_patience
+        if self._has_failed:
+            return Reason.NOT_FINITE
+        if self.step >= self.max_steps:
+            return Reason.MAX_STEPS
+        if self.step < self.min_steps:
+            return None
+        if isinstance(patience, float):
+            patience = max(int(patience * self.max_steps + 1e-9), 1)
+        if self.step - self._best[1] >= patience:
+            return Reason.CONVERGED
+        if not self._is_at_checkpoint():
+            return None
+        if len(curve.steps) < max(self.min_obs_to_fit_lc_model, FAMILIES[self.lc_model].n_parameters):
+            return Reason.OUTLIER if self._is_outlier() else None
+        if (best := self.best_finished) is None:
+            return None
+        self.forecast = self.predict()
+        is_hopeless = self.forecast is not None and self.forecast.probability_below(best) > self.prob_promotion
+        return Reason.FORECAST if is_hopeless else None
+
+    def _is_at_checkpoint(self) -> bool:
+        """Whether one lies after the previous budget and up to the latest."""
+        if self.reduction_factor == 1:
+            return True
+
+        def passed(step: float) -> int:
+            rung = step - self.min_steps + 1
+            return math.floor(math.log(rung, self.reduction_factor) + 1e-9) if rung >= 1 else -1
+
+        return passed(self.step) > passed(self._curve.steps[-2] if len(self._curve.steps) > 1 else 0)
+
+    def _is_outlier(self) -> bool:
+        others = self._history.values_at(self.step, but=self._curve)
+        if len(others) < self.min_done_for_outlier_detection:
+            return False
+        low, high = np.quantile(others, [0.25, 0.75])
+        return bool(self._curve.values[-1] < low - self.iqr_factor_for_outlier_detection * (high - low))
+
+    def predict(self) -> Forecast | None:
+        """The objective at ``max_steps``, from this curve and the history. None if no fit is possible."""
+        curve, history = self._curve, self._history
+        if len(curve.steps) < 2 or self._has_failed or self.step > self.max_steps:
+            return None
+        rival, n_finished = history.best(but=curve), len(history.finished(but=curve))
+        return forecast(FAMILIES[self.lc_model], curve, rival, n_finished, self.max_steps, self.random_state)
+
+    def to_json(self) -> dict[str, Any]:
+        """The settings, this curve and the history, for `from_json`."""
+        state = {
+            "format_version": storage.FORMAT_VERSION,
+            "curve": self._curve.to_json(),
+            "reason": self.reason and self.reason.name,
+            "history": [curve.to_json() for curve in self._history.curves if curve is not self._curve],
+        }
+        settings = {name: getattr(self, name) for name in _SETTINGS}
+        return {**settings, "state": state}
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Self:
+        return cls(**record)
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        if state["format_version"] > storage.FORMAT_VERSION:
+            raise ValueError(f"the stopper has format version {state['format_version']}; upgrade funnel-bo to read it")
+        self._history.curves += map(Curve.from_json, state["history"])
+        own = Curve.from_json(state["curve"])
+        for step, value in zip(own.steps, own.values, strict=True):
+            self._append(step, value)
+        self._curve.finished, self.reason = own.finished, state["reason"] and Reason[state["reason"]]
+
+
+_SETTINGS = [name for name in inspect.signature(LCModelStopper).parameters if name != "state"]

@@ -1,0 +1,122 @@
+"""Running one trial: its folds, their learning curves, and the stopper."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from statistics import fmean
+from typing import Any, Literal
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from funnel_bo import checks
+from funnel_bo.stopping import LCModelStopper, Reason
+from funnel_bo.tuning.sampler import EXPECTED_VALUE
+
+logger = logging.getLogger(__name__)
+Objective = Callable[[int], Any]
+StopperChoice = LCModelStopper | Literal["auto"] | None
+_HOPELESS = (Reason.OUTLIER, Reason.FORECAST)
+
+
+@dataclass
+class Fold:
+    """Kept in the trial's user attribute ``folds``."""
+
+    loss: float
+    curve: list[float] = field(default_factory=list)
+    stopped_by: str | None = None
+
+
+def folds_of(trial: FrozenTrial | optuna.Trial) -> list[Fold]:
+    return [Fold(**fold) for fold in trial.user_attrs.get("folds", [])]
+
+
+def _running_mean(earlier: list[Fold], loss: float) -> float:
+    """Trials are compared on the mean of their folds so far, so that a lead on one fold counts on the next."""
+    return (sum(fold.loss for fold in earlier) + loss) / (len(earlier) + 1)
+
+
+def _stopper_for(choice: StopperChoice, study: optuna.Study, index: int) -> LCModelStopper | None:
+    finished = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.PRUNED))
+    runs = [folds for folds in map(folds_of, finished) if len(folds) > index and folds[index].curve]
+    if isinstance(choice, str):
+        # The curves' length is known once two trials have run to the same end, and none to another.
+        lengths = [len(folds[index].curve) for folds in runs if folds[index].stopped_by is None]
+        choice = LCModelStopper(lengths[0]) if len(lengths) >= 2 and len(set(lengths)) == 1 else None
+    if choice is None:
+        return None
+    curves = ([-_running_mean(folds[:index], loss) for loss in folds[index].curve] for folds in runs)
+    return choice.with_history((range(1, len(curve) + 1), curve) for curve in curves)
+
+
+def _finite_loss(value: Any) -> float:
+    return checks.finite("the objective's loss", value)
+
+
+@dataclass
+class TrialRunner:
+    objective: Objective
+    n_folds: int
+    stopper: StopperChoice
+    last_error: Exception | None = None
+
+    def run(self, trial: optuna.Trial) -> None:
+        """Go on from the folds that the trial has, and tell the study how it ended."""
+        study, folds = trial.study, folds_of(trial)
+        while len(folds) < self.n_folds and not (folds and folds[-1].stopped_by in _HOPELESS):
+            stopper = _stopper_for(self.stopper, study, len(folds))
+            try:
+                folds.append(self._fold(trial, folds, stopper))
+            except optuna.TrialPruned:
+                study.tell(trial, state=TrialState.PRUNED)
+                return
+            except optuna.exceptions.OptunaError:  # the storage is at fault, not this point
+                raise
+            except Exception as error:
+                self.last_error = error
+                fail(trial, f"{type(error).__name__}: {error}")
+                return
+            trial.set_user_attr("folds", [asdict(fold) for fold in folds])
+        if folds[-1].stopped_by in _HOPELESS:
+            study.tell(trial, state=TrialState.PRUNED)
+        else:
+            study.tell(trial, fmean(fold.loss for fold in folds))
+
+    def _fold(self, trial: optuna.Trial, earlier: list[Fold], stopper: LCModelStopper | None) -> Fold:
+        losses = self.objective(len(earlier))
+        if not isinstance(losses, (Iterator, list)):
+            return Fold(_finite_loss(losses))
+        fold, first_step = Fold(math.nan), 1 + sum(len(fold.curve) for fold in earlier)
+        reported = set(trial.study.get_trials(deepcopy=False)[trial.number].intermediate_values)
+        with ExitStack() as stack:
+            stack.callback(getattr(losses, "close", lambda: None))
+            for step, loss in enumerate(map(_finite_loss, losses), first_step):
+                fold.curve.append(loss)
+                if step not in reported:
+                    trial.report(_running_mean(earlier, loss), step)
+                if stopper is not None and self._stops(stopper, len(fold.curve), -_running_mean(earlier, loss)):
+                    fold.stopped_by = stopper.reason
+                    break
+        if not fold.curve:
+            raise ValueError("the objective yielded no loss")
+        fold.loss = fold.curve[-1]
+        if stopper is not None:
+            if fold.stopped_by == Reason.FORECAST and stopper.forecast is not None:
+                trial.set_user_attr(EXPECTED_VALUE, -stopper.forecast.median)
+            fold.loss = -stopper.summarise(range(1, len(fold.curve) + 1), [-loss for loss in fold.curve])
+        return fold
+
+    def _stops(self, stopper: LCModelStopper, step: int, value: float) -> bool:
+        if self.stopper == "auto" and step >= stopper.max_steps:  # a length that was only inferred cuts nothing off
+            return False
+        stopper.observe(step, value)
+        return stopper.stop()
+
+
+def fail(trial: optuna.Trial, reason: str) -> None:
+    logger.warning("trial %d failed: %s", trial.number, reason)
+    trial.set_user_attr("error", reason)
+    trial.study.tell(trial, state=TrialState.FAIL)
