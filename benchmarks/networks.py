@@ -8,7 +8,11 @@ from sklearn import datasets
 from torch import nn
 
 EPOCHS = 30
-NETWORK_TASKS = {"digits": datasets.load_digits, "cancer": datasets.load_breast_cancer, "diabetes": datasets.load_diabetes}
+NETWORK_TASKS = {
+    "digits": datasets.load_digits,
+    "cancer": datasets.load_breast_cancer,
+    "diabetes": datasets.load_diabetes,
+}
 NETWORK_SPACE = {
     "lr": (1e-5, 0.3, "log"),
     "weight_decay": (1e-6, 0.1, "log"),

@@ -11,7 +11,6 @@ import argparse
 import csv
 import importlib.util
 import resource
-import time
 from multiprocessing import Pool
 from pathlib import Path
 
@@ -148,11 +147,11 @@ def speed():
     for points, steps in (4, 50), (25, 50), (100, 140), (5000, 10_000):
         theirs = spread(measure(deephyper_decision(points, steps))) if has_peer and steps < 1000 else "not run"
         row(f"{points:,} of {steps:,}", spread(measure(our_decision(points, steps))), theirs)
-    peaks, started = [], time.process_time()
+    peaks = []
     for decision in range(1000):
         our_decision(4 + decision % 40, 50)()
         peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
-    print(f"\n1,000 decisions: {time.process_time() - started:.1f} s; peak memory grew by {peaks[-1] - peaks[50]:.1f} MB")
+    print(f"\nFrom decision 50 to 1,000, peak memory grew by {peaks[-1] - peaks[50]:.1f} MB")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The tuner beside random search, TPE and Optuna's GPSampler: 30 trials, of which 5 are initial.
 
-    python benchmarks/tuner.py [--seeds 20] [TASK ...]
+python benchmarks/tuner.py [--seeds 20] [TASK ...]
 """
 
 import argparse
@@ -23,7 +23,12 @@ from funnel_bo.tuning import search_space, tune_hyperparameters
 from networks import EPOCHS, NETWORK_SPACE, NETWORK_TASKS, network_curve
 
 TRIALS, INITIAL = 30, 5
-HARTMANN_A = [[10, 3, 17, 3.5, 1.7, 8], [0.05, 10, 17, 0.1, 8, 14], [3, 3.5, 1.7, 10, 17, 8], [17, 8, 0.05, 10, 0.1, 14]]
+HARTMANN_A = [
+    [10, 3, 17, 3.5, 1.7, 8],
+    [0.05, 10, 17, 0.1, 8, 14],
+    [3, 3.5, 1.7, 10, 17, 8],
+    [17, 8, 0.05, 10, 0.1, 14],
+]
 HARTMANN_P = [
     [1312, 1696, 5569, 124, 8283, 5886],
     [2329, 4135, 8307, 3736, 1004, 9991],
@@ -48,7 +53,13 @@ def hartmann(**x):
 
 def mixed(rate, depth, size, kind, flag):
     offset, best_rate = {"a": (0.6, -2.0), "b": (0.0, -3.0), "c": (0.3, -3.5)}[kind]
-    return offset + (math.log10(rate) - best_rate) ** 2 / 2 + (depth - 6) ** 2 / 20 + abs(math.log2(size / 64)) / 5 + 0.2 * flag
+    return (
+        offset
+        + (math.log10(rate) - best_rate) ** 2 / 2
+        + (depth - 6) ** 2 / 20
+        + abs(math.log2(size / 64)) / 5
+        + 0.2 * flag
+    )
 
 
 def svm(C, gamma, kernel):
@@ -61,7 +72,13 @@ TASKS = {
     "Hartmann-6": (hartmann, {f"x{k}": (0.0, 1.0) for k in range(6)}),
     "mixed": (
         mixed,
-        {"rate": (1e-5, 1.0, "log"), "depth": (1, 10), "size": [8, 16, 32, 64, 128], "kind": [*"abc"], "flag": [True, False]},
+        {
+            "rate": (1e-5, 1.0, "log"),
+            "depth": (1, 10),
+            "size": [8, 16, 32, 64, 128],
+            "kind": [*"abc"],
+            "flag": [True, False],
+        },
     ),
     "SVM": (svm, {"C": (1e-3, 1e3, "log"), "gamma": (1e-5, 10.0, "log"), "kernel": ["rbf", "poly", "sigmoid"]}),
     **{task: (partial(network_curve, task), NETWORK_SPACE) for task in NETWORK_TASKS},
@@ -133,7 +150,9 @@ if __name__ == "__main__":
     parser.add_argument("tasks", nargs="*", default=list(TASKS))
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--rules", nargs="*", default=[*PEERS, "ours", "half"], help="half: the stopper, and half the steps")
+    parser.add_argument(
+        "--rules", nargs="*", default=[*PEERS, "ours", "half"], help="half: the stopper, and half the steps"
+    )
     options = parser.parse_args()
     describe_machine("torch", "botorch", "optuna")
     print("Median best loss (quartiles); CPU seconds a run outside the objective.\n")

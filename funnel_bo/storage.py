@@ -37,6 +37,11 @@ def replacing(path: PathLike) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def save_figure(figure: Any, path: Path) -> None:
+    with replacing(path) as scratch:
+        figure.savefig(scratch, format=path.suffix[1:] or "png", dpi=110)
+
+
 def plain_copy(name: str, value: Any) -> Any:
     """A private copy of JSON values, tuples and arrays (tensors become arrays); anything else is refused."""
     if isinstance(value, np.generic):

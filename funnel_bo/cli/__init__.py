@@ -9,10 +9,12 @@ import typer
 from funnel_bo import __version__
 from funnel_bo.cli.describe import describe
 from funnel_bo.cli.fit import fit
+from funnel_bo.cli.gin_options import one_binding_per_flag
 from funnel_bo.cli.output import say
 from funnel_bo.cli.sample import sample
 from funnel_bo.cli.search import search
 from funnel_bo.cli.suggest import suggest
+from funnel_bo.cli.tune import tune
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 # Unknown options pass as arguments, so that a negative size gets its own message.
@@ -21,6 +23,7 @@ app.command()(describe)
 app.command()(suggest)
 app.command()(fit)
 app.command()(sample)
+app.command()(tune)
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,7 +51,8 @@ def run(arguments: list[str]) -> int:
     logger.addHandler(notes)
     logger.setLevel(logging.INFO)
     try:
-        return typer.main.get_command(app).main(arguments or ["--help"], "funnel-bo", standalone_mode=False) or 0
+        words = one_binding_per_flag(arguments) or ["--help"]
+        return typer.main.get_command(app).main(words, "funnel-bo", standalone_mode=False) or 0
     except (KeyboardInterrupt, typer.Abort):
         return 130
     except BrokenPipeError:

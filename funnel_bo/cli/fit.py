@@ -1,11 +1,14 @@
 """funnel-bo fit"""
 
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from funnel_bo.cli.output import JsonFlag, check_outputs, print_json, print_table, progress_bar, save_figure, say
+from funnel_bo.cli.gin_options import BindingsOption, configured, split_gin_files, without_none
+from funnel_bo.cli.output import JsonFlag, check_outputs, print_json, print_table, progress_bar, say
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 200
 
@@ -22,6 +25,8 @@ def _errors(truth: Any, predicted: Any, variance: Any) -> dict[str, float]:
 def _draw_parity(path: Path, panels: dict[str, tuple[Any, Any, Any]]) -> None:
     from matplotlib.figure import Figure
 
+    from funnel_bo.storage import save_figure
+
     figure = Figure(figsize=(9, 5.6), layout="constrained")
     grid = figure.subplots(2, 2, sharex="col", height_ratios=[2, 1])
     for (top, bottom), (name, (truth, predicted, _)) in zip(grid.T, panels.items(), strict=True):
@@ -37,23 +42,37 @@ def _draw_parity(path: Path, panels: dict[str, tuple[Any, Any, Any]]) -> None:
 
 
 def fit(
-    train: Annotated[Path, Argument(help="Frames of one molecule with energies and forces, in eV and Angstrom.")],
+    arguments: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="TRAIN [FILE.gin ...]", help="Frames of one molecule with energies and forces, in eV and Angstrom."
+        ),
+    ] = None,
     out: Annotated[Path, Option(help="Where to save the model.")] = Path("model.pt"),
     test: Annotated[Path | None, Option(help="Frames to measure errors on. [default: a tenth of TRAIN]")] = None,
     figure: Annotated[Path | None, Option(help="The parity plot. [default: beside the model]")] = None,
-    seed: int = 0,
+    seed: Annotated[int | None, Option(help="[default: 0]")] = None,
     n_features: Annotated[int | None, Option(help="[default: 500]")] = None,
     steps: Annotated[int | None, Option(help="Steps of training. [default: 800]")] = None,
-    wall: Annotated[bool, Option(help="Keep distances near their training range.")] = True,
+    wall: Annotated[bool | None, Option(help="Keep distances near their training range. [default: wall]")] = None,
     energy_key: Annotated[str | None, Option(help="[default: a usual one]")] = None,
     forces_key: Annotated[str | None, Option(help="[default: a usual one]")] = None,
-    device: str = "cpu",
+    device: Annotated[str | None, Option(help="[default: cpu]")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace existing output files.")] = False,
+    bindings: BindingsOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Fit an energy model to frames with energies and forces."""
     figure = figure or out.with_name(f"{out.stem}-parity.png")
-    check_outputs([out, figure], [train, test], overwrite)
+    train, files = split_gin_files(arguments, "file of frames")
+    given = {"frames": train, "seed": seed, "n_features": n_features, "steps": steps, "wall": wall, "device": device}
+    given |= {"energy_key": energy_key, "forces_key": forces_key}
+    with redirect_stdout(sys.stderr):
+        options = without_none(configured("fit_energy_model", files, bindings)) | without_none(given)
+    if (source := options.pop("frames", None)) is None:
+        raise ValueError("give a file of frames, as in `funnel-bo fit train.extxyz`, or bind fit_energy_model.frames")
+    source = Path(source) if isinstance(source, str) else source
+    check_outputs([out, figure], [source if isinstance(source, Path) else None, test, *files], overwrite)
 
     import numpy as np
 
@@ -63,36 +82,29 @@ def fit(
     from funnel_bo.structure import read_structures
     from funnel_bo.tensors import resolve_device
 
-    keys: dict[str, Any] = {"energy_key": energy_key, "forces_key": forces_key}
+    keys: dict[str, Any] = {name: options.get(name) for name in ("energy_key", "forces_key")}
 
-    def checked(path: Path, numbers: Any = None) -> tuple[list[Any], Frames]:
-        structures = read_structures(path)
+    def checked(path: Any, numbers: Any = None) -> tuple[list[Any], Frames]:
+        structures = read_structures(path) if isinstance(path, Path) else list(path)
         try:
-            return structures, Frames.read(structures, resolve_device(device), numbers, **keys)
+            return structures, Frames.read(structures, resolve_device(options.get("device", "cpu")), numbers, **keys)
         except ValueError as error:
             message = (
                 str(error)
                 .replace("with energy_key", "with --energy-key")
                 .replace("with forces_key", "with --forces-key")
             )
-            raise ValueError(f"{path}: {message}") from error
+            raise ValueError(f"{path if isinstance(path, Path) else 'fit_energy_model.frames'}: {message}") from error
 
-    frames, data = checked(train)
-    order = np.random.default_rng(checks.integer("seed", seed)).permutation(len(frames)).tolist()
+    frames, data = checked(source)
+    order = np.random.default_rng(checks.integer("seed", options.get("seed", 0))).permutation(len(frames)).tolist()
     count = 0 if test else min(max(int(_HELD_OUT_SHARE * len(frames)), 1), _MOST_HELD_OUT)
     held_out = checked(test, data.numbers)[1] if test else data[order[:count]]
-    sizes: dict[str, Any] = {
-        name: value for name, value in {"n_features": n_features, "steps": steps}.items() if value is not None
-    }
     with progress_bar("fit") as update:
         model = RFFModel.fit(
             [frames[index] for index in sorted(order[count:])],
-            seed,
-            wall=wall,
-            device=device,
             progress=lambda done, total: update(done, total, f"step {done} of {total}"),
-            **sizes,
-            **keys,
+            **options,
         )
     (energy, gradient), variances = model.energy_and_gradient(held_out.positions), model.variance(held_out.positions)
     moving = ~model.frozen

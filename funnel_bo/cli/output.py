@@ -35,13 +35,6 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None],
         taken.append(path.resolve())
 
 
-def save_figure(figure: Any, path: Path) -> None:
-    from funnel_bo import storage
-
-    with storage.replacing(path) as scratch:
-        figure.savefig(scratch, format=path.suffix[1:] or "png", dpi=110)
-
-
 def print_json(record: dict[str, Any]) -> None:
     print(json.dumps(record, allow_nan=False))
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from funnel_bo.cli.output import save_figure
 from funnel_bo.model import FunnelModel
+from funnel_bo.storage import save_figure
 from funnel_bo.suggestion import Suggestions
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from funnel_bo.cli.output import JsonFlag, check_outputs, print_json, progress_bar, save_figure, say
+from funnel_bo.cli.output import JsonFlag, check_outputs, print_json, progress_bar, say
 
 _BOLTZMANN = 8.617333262e-5  # eV/K
 _MAX_FRAMES = 2_000_000
@@ -14,6 +14,8 @@ _MAX_FRAMES = 2_000_000
 
 def _draw_trace(path: Path, energy: Any) -> None:
     from matplotlib.figure import Figure
+
+    from funnel_bo.storage import save_figure
 
     above = (energy - energy.min()).cpu().numpy()
     figure = Figure(figsize=(10, 3.6), layout="constrained")

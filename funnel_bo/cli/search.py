@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+from funnel_bo.cli.gin_options import BindingsOption, configured, split_gin_files, without_none
 from funnel_bo.cli.output import JsonFlag, print_json, printable, progress_bar, say, working
 from funnel_bo.cli.potentials import ParamOption, PotentialOption, build_potential
 from funnel_bo.policies import POLICIES
@@ -37,6 +38,16 @@ def _executor(scheduler: str | None, workers: int) -> Iterator[Any]:
         raise ValueError("--scheduler needs Dask: install funnel-bo with its [dask] extra") from None
     with Client(scheduler, timeout=15, set_as_default=False) as client:
         yield client.get_executor(pure=False)
+
+
+def _with_stored_settings(options: dict[str, Any], names: Iterable[str], out: Path | None) -> dict[str, Any]:
+    """A resumed run keeps the settings that are not given anew."""
+    from funnel_bo.search.folder import stored_settings
+
+    stored = (stored_settings(out) if options.get("resume") and out else None) or {}
+    if "budget" in options or "seconds" in options:
+        stored.update(budget=None, seconds=None)
+    return without_none({name: stored.get(name) for name in names}) | options
 
 
 def _save_beside_earlier_ones(result: "SearchResult") -> Path:
@@ -77,7 +88,13 @@ def _print_summary(result: "SearchResult", saved: Path | None) -> None:
 
 
 def search(
-    composition: Annotated[str, Argument(help="A number of atoms, from 2 to 2,000, or a formula such as Cu19Au19.")],
+    arguments: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="COMPOSITION [FILE.gin ...]",
+            help="A number of atoms, from 2 to 2,000, or a formula such as Cu19Au19.",
+        ),
+    ] = None,
     potential: PotentialOption = None,
     param: ParamOption = None,
     budget: Annotated[int | None, Option(help="The most calls of the potential. [default: by size]")] = None,
@@ -86,7 +103,7 @@ def search(
     policy: Annotated[str | None, Option(help=f"{', '.join(POLICIES)}. [default: gibbon]")] = None,
     stop_at: Annotated[float | None, Option(help="End the run on reaching this energy.")] = None,
     q: Annotated[int | None, Option("-q", "--q", help="Proposals relaxed in each wave. [default: 8]")] = None,
-    workers: Annotated[int, Option(help="Threads, or processes for a calculator.")] = 1,
+    workers: Annotated[int | None, Option(help="Threads, or processes for a calculator. [default: 1]")] = None,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Use this Dask scheduler's workers.")] = None,
     start: Annotated[
         list[Path] | None, Option(help="A structure file or run folder to start from; repeatable.")
@@ -98,16 +115,23 @@ def search(
     energy_scale: Annotated[float | None, Option(help="One bond's energy. [default: found]")] = None,
     window: Annotated[float | None, Option(help="List isomers this far above the best. [default: 2 bonds]")] = None,
     max_isomers: Annotated[int | None, Option(help="[default: 20]")] = None,
+    bindings: BindingsOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Find the lowest structure of a cluster."""
+    composition, files = split_gin_files(arguments, "composition")
     given: dict[str, Any] = {
+        "composition": composition,
         "budget": budget,
         "seconds": seconds,
         "seed": seed,
         "policy": policy,
         "stop_at": stop_at,
         "q": q,
+        "workers": workers,
+        "start": start,
+        "out": out,
+        "resume": resume or None,
         "descriptor": descriptor,
         "length_scale": length_scale,
         "energy_scale": energy_scale,
@@ -115,19 +139,23 @@ def search(
         "max_isomers": max_isomers,
     }
     from funnel_bo.search import RunNotSaved, SearchFailed, SearchInterrupted, find_minimum
-    from funnel_bo.search.folder import stored_settings
 
-    stored = (stored_settings(out) if resume and out else None) or {}
-    if budget is not None or seconds is not None:
-        stored.update(budget=None, seconds=None)
-    options: dict[str, Any] = {name: stored.get(name) if value is None else value for name, value in given.items()}
-    options = {name: value for name, value in options.items() if value is not None}
+    with working():
+        options = configured("find_minimum", files, bindings) | without_none(given)
+        if param and not potential and "potential" in options:
+            raise ValueError("--param needs --potential; change the gin file's potential with -hp, as in Morse.rho=14")
+        if potential or "potential" not in options:
+            options["potential"] = build_potential(potential, param)
+    if "composition" not in options:
+        raise ValueError("give a composition, as in `funnel-bo search 75`, or bind find_minimum.composition")
+    out = options.get("out") and Path(options["out"])
+    options = _with_stored_settings(options, given, out)
     result: SearchResult | None
     status, complaint = 0, ""
     with (
         working(),
-        _executor(scheduler, workers) as executor,
-        progress_bar(f"search {composition}") as update,
+        _executor(scheduler, options.pop("workers", 1)) as executor,
+        progress_bar(f"search {options['composition']}") as update,
     ):
 
         def show(step: Any) -> None:
@@ -135,17 +163,7 @@ def search(
             update(step.evaluations, step.budget, f"{step.evaluations:,} calls{best}")
 
         try:
-            source = build_potential(potential, param)
-            result = find_minimum(
-                source,
-                composition,
-                workers=executor,
-                start=start,
-                out=out,
-                resume=resume,
-                progress=show,
-                **options,
-            )
+            result = find_minimum(workers=executor, progress=show, **options)
         except SearchInterrupted as stop:
             result, status = stop.result, 128 + stop.signal_number
             complaint = "interrupted" + ("; add --resume to go on" if out else "")

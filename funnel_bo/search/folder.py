@@ -146,5 +146,4 @@ class RunFolder:
         self.write_best(result.isomers[0], final=True)
         write_isomers(self.path, result.isomers)
         _write_json(self.path / "summary.json", result.summary())
-        with storage.replacing(self.path / "figure.png") as scratch:
-            draw(result).savefig(scratch, dpi=110)
+        storage.save_figure(draw(result), self.path / "figure.png")

@@ -15,10 +15,10 @@ from funnel_bo.stopping.history import Curve
 from funnel_bo.stopping.likelihood import without_spikes
 from funnel_bo.stopping.posterior import extrapolate, fitted_end
 
-# Chosen for log loss and for the steps and rank of replayed runs, on seven real tasks and two synthetic ones.
-_GAP_GROWTH, _RIVALS_LUCK, _TREND_SHARE = 1.15, 0.06, 0.1
-_GAP_DOUBT, _GAIN_DOUBT, _NOISE_DOUBT, _TREND_DOUBT = 0.33, 0.15, 0.85, 0.22
-_FAMILY_DOUBT, _MISS_DOUBT, _MISS_SHARED = 1.5, 0.7, 0.7
+# Chosen for log loss and for the steps and rank of replayed runs, on real and synthetic tasks (docs/results.md).
+_GAP_GROWTH, _RIVALS_LUCK, _TREND_SHARE = 1.4, 0.07, 0.08
+_GAP_DOUBT, _GAIN_DOUBT, _NOISE_DOUBT, _TREND_DOUBT = 0.4, 0.17, 0.88, 0.2
+_FAMILY_DOUBT, _MISS_DOUBT, _MISS_SHARED = 1.8, 0.8, 0.75
 _LEAST_RIVAL_POINTS = 2
 
 

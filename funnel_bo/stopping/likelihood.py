@@ -18,12 +18,13 @@ _SPIKE = 4.0  # typical changes by which a point may stand out from its neighbou
 
 
 def without_spikes(values: np.ndarray) -> np.ndarray:
-    """Pull each inner point towards the median of itself and its neighbours. A monotone curve is unchanged."""
+    """Replace each inner point that stands far out by the nearer of its neighbours. A monotone curve is unchanged."""
     if len(values) < 4:
         return values
     middle = np.median([values[:-2], values[1:-1], values[2:]], axis=0)
     reach = _SPIKE * np.quantile(np.abs(np.diff(values)), 0.5, method="lower")
-    return np.concatenate([values[:1], values[1:-1].clip(middle - reach, middle + reach), values[-1:]])
+    inner = np.where(np.abs(values[1:-1] - middle) > reach, middle, values[1:-1])
+    return np.concatenate([values[:1], inner, values[-1:]])
 
 
 def _binned(log_steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

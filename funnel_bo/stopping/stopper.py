@@ -24,9 +24,10 @@ class Reason(StrEnum):
     FORECAST = "forecast to end below the best trial"
 
 
-def _at_least(name: str, value: Any, low: float, high: float = math.inf) -> float:
+def _within(name: str, value: Any, low: float, high: float = math.inf) -> float:
     if not low <= (number := checks.finite(name, value)) <= high:
-        raise ValueError(f"{name} must be {f'at least {low}' if high == math.inf else f'from {low} to {high}'}, got {value}")
+        allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {allowed}, got {value}")
     return number
 
 
@@ -86,12 +87,12 @@ class LCModelStopper:
             self.min_done_for_outlier_detection = checks.integer(
                 "min_done_for_outlier_detection", min_done_for_outlier_detection, 1
             )
-            self.iqr_factor_for_outlier_detection = _at_least(
+            self.iqr_factor_for_outlier_detection = _within(
                 "iqr_factor_for_outlier_detection", iqr_factor_for_outlier_detection, 0
             )
-            self.prob_promotion = _at_least("prob_promotion", prob_promotion, 0, 1)
+            self.prob_promotion = _within("prob_promotion", prob_promotion, 0, 1)
             self.early_stopping_patience = _patience(early_stopping_patience)
-            self.reduction_factor = _at_least("reduction_factor", reduction_factor, 1)
+            self.reduction_factor = _within("reduction_factor", reduction_factor, 1)
             self.objective_returned = checks.one_of("objective_returned", objective_returned, ("last", "max", "alc"))
             self.random_state = _seed(random_state)
         except TypeError as error:

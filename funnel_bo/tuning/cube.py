@@ -19,7 +19,8 @@ class _Range:
     def __init__(self, distribution: IntDistribution | FloatDistribution) -> None:
         self.low, self.high, self.step = distribution.low, distribution.high, distribution.step
         self.kind = int if isinstance(distribution, IntDistribution) else float
-        self.warp, self.unwarp = (np.log, np.exp) if distribution.log else (np.asarray, np.asarray)
+        self.warp: Any = np.log if distribution.log else np.asarray
+        self.unwarp: Any = np.exp if distribution.log else np.asarray
         margin = (self.step or 0) / 2
         self.start, self.end = self.warp([self.low - margin, self.high + margin])
         self.count = round((self.high - self.low) / self.step) + 1 if self.step else math.inf

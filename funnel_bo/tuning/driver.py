@@ -2,13 +2,12 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import gin
 import optuna
-from optuna.storages import BaseStorage
 from optuna.trial import TrialState
 
 from funnel_bo import checks, storage
@@ -16,14 +15,14 @@ from funnel_bo.stopping import LCModelStopper
 from funnel_bo.tuning import statements
 from funnel_bo.tuning.checkpoint import Checkpoint, checkpoint_at
 from funnel_bo.tuning.children import bindings_inherited
+from funnel_bo.tuning.claims import claimed_trials
 from funnel_bo.tuning.sampler import LogEISampler
 from funnel_bo.tuning.space import HYPERPARAMETER, Space, search_space
-from funnel_bo.tuning.trials import Objective, StopperChoice, TrialRunner, fail
+from funnel_bo.tuning.trials import Objective, StopperChoice, TrialRunner
 
 logger = logging.getLogger(__name__)
 STUDY_NAME = "funnel-bo"
 MAX_TRIALS = 10_000
-_MAX_ATTEMPTS = 3  # of a trial whose process keeps dying
 _TUNER, _STOPPER = "funnel_bo.tune_hyperparameters", "funnel_bo.LCModelStopper"
 _configured_stopper = gin.external_configurable(LCModelStopper, module="funnel_bo")
 
@@ -32,6 +31,7 @@ class NoTrialSucceeded(RuntimeError):
     pass
 
 
+@gin.configurable(module="funnel_bo")
 def tune_hyperparameters(
     objective: Objective | None = None,
     checkpoint: storage.PathLike | None = None,
@@ -72,27 +72,28 @@ def tune_hyperparameters(
     if n_calls and not callable(objective):
         raise TypeError(f"tune_hyperparameters.objective must be a function, as in `= @train`, got {objective!r}")
     place = checkpoint_at(checkpoint)
-    if out is not None and not Path(out).absolute().parent.is_dir():
-        raise ValueError(f"cannot write {out}: its folder does not exist")
+    if out is not None:
+        Path(out).parent.mkdir(parents=True, exist_ok=True)
     with place.exclusive(), _quiet_optuna():
         trials = place.open()
         study = optuna.create_study(storage=trials, sampler=sampler, study_name=STUDY_NAME, load_if_exists=True)
-        _check_same_problem(study, space.description() | {"folds_to_tune_on": str(n_folds)})
+        problem = space.description() | {"folds_to_tune_on": str(n_folds)}
+        if not n_calls:  # the best values may be used with other fixed ones
+            problem = study.user_attrs.get("space", {}) | {name: problem[name] for name in space.distributions}
+        _check_same_problem(study, problem)
     try:
         if objective is not None and n_calls:
             runner = TrialRunner(objective, n_folds, stopper)
-            with bindings_inherited(objective):
-                for trial in _claimed_trials(study, trials, place, space, n_calls, progress):
+            claims = claimed_trials(study, trials, place, space.distributions, n_calls, progress)
+            with bindings_inherited(objective), closing(claims):
+                for trial in claims:
                     space.bind(trial.params)
                     runner.run(trial)
-                    _keep_best(study, space, place, out)
+                    _keep_best(study, space, place, out or place.best_file)
             _check_some_succeeded(study, runner.last_error)
     finally:
-        _keep_best(study, space, place, out, or_any=not n_calls)
+        _keep_best(study, space, place, out or (place.best_file if n_calls else None), or_any=not n_calls)
     return study
-
-
-tune_hyperparameters = gin.configurable(tune_hyperparameters, module="funnel_bo")
 
 
 @contextmanager
@@ -153,43 +154,6 @@ def _changes(then: dict[str, str], now: dict[str, str]) -> str:
     return "; ".join(f"{name} was {then.get(name, 'not set')} and is {now.get(name, 'not set')}" for name in changed)
 
 
-def _claimed_trials(
-    study: optuna.Study,
-    trials: BaseStorage,
-    place: Checkpoint,
-    space: Space,
-    n_calls: int,
-    progress: Callable[[optuna.Study, int], None] | None,
-) -> Iterator[optuna.Trial]:
-    """Abandoned trials first, then new ones. Each is this worker's until the next is asked for."""
-    sampler, distributions = study.sampler, space.distributions
-    assert isinstance(sampler, LogEISampler)
-    while True:
-        if progress is not None:
-            progress(study, n_calls)
-        with ExitStack() as stack:
-            with place.exclusive():
-                begun = [trial for trial in study.get_trials(deepcopy=False) if trial.state != TrialState.WAITING]
-                if orphans := [t for t in begun if t.state == TrialState.RUNNING and place.is_abandoned(t)]:
-                    study_id = trials.get_study_id_from_name(STUDY_NAME)
-                    trial = optuna.Trial(study, trials.get_trial_id_from_study_id_trial_number(study_id, orphans[0].number))
-                elif len(begun) >= n_calls:
-                    return
-                elif sampler.is_exhausted(study, distributions):
-                    logger.info("every point of the search space has been tried")
-                    return
-                else:
-                    trial = study.ask()
-                stack.enter_context(place.holding(trial))
-                for name, distribution in distributions.items():
-                    trial._suggest(name, distribution)  # as `ask` would, but an orphan may have only some of them
-            if (attempts := trial.user_attrs.get("attempts", 0)) >= _MAX_ATTEMPTS:
-                fail(trial, f"its process died {attempts} times")
-                continue
-            trial.set_user_attr("attempts", attempts + 1)
-            yield trial
-
-
 def _check_some_succeeded(study: optuna.Study, cause: Exception | None) -> None:
     trials = study.get_trials(deepcopy=False)
     if all(trial.state == TrialState.FAIL for trial in trials):
@@ -215,6 +179,6 @@ def _keep_best(
         text = f"# {title}\n" + statements.config_text(leave_out=(HYPERPARAMETER, _TUNER, _STOPPER))
         if text != study.user_attrs.get("best_bindings"):
             study.set_user_attr("best_bindings", text)
-        if (path := out or place.best_file) is not None:
-            with storage.replacing(path) as scratch:
+        if out is not None:
+            with storage.replacing(out) as scratch:
                 scratch.write_text(text, encoding="utf-8")

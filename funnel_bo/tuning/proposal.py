@@ -41,7 +41,9 @@ def standardised(losses: np.ndarray) -> np.ndarray:
     return (losses - losses.mean()) / (losses.std() or 1.0)
 
 
-def _climb(cube: Cube, score: Callable[[np.ndarray], np.ndarray], best: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _climb(
+    cube: Cube, score: Callable[[np.ndarray], np.ndarray], best: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
     """Random local search from several starts in one batch. Unlike a gradient, it suits every kind of axis."""
     d = len(cube.axes)
     near_best = best[rng.integers(len(best), size=_SCATTERED // 3)] + rng.normal(0, 0.08, (_SCATTERED // 3, d))

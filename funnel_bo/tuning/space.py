@@ -43,7 +43,8 @@ class Space:
 
     def add(self, said: list[Statement], target: Any) -> None:
         with _blaming(said[-1]):
-            key = statements.checked_key(*target.config_key, said[-1].key[2])
+            scope, selector = target.config_key
+            key = statements.checked_key(scope, selector, said[-1].key[2])
             if key in self.dimensions | self.fixed | self.pinned:
                 raise ValueError(f"another scope also sets {name_of(key)}")
         meanings = {}
@@ -92,8 +93,9 @@ def _check_scopes(scopes: Sequence[str], given: dict[str, dict[str, list[Stateme
             raise ValueError(f"{first}: the scope {scope!r} has no class_to_tune; the scopes are {list(scopes)}")
     for scope in scopes:
         if scope not in given:
-            said = statements_of(("", "funnel_bo.tune_hyperparameters", "scopes")) or ["tune_hyperparameters.scopes"]
-            raise ValueError(f"{said[-1]}: no binding is in the scope {scope!r}; there are some in {list(given)}")
+            said = statements_of(("", "funnel_bo.tune_hyperparameters", "scopes"))
+            place = said[-1] if said else "tune_hyperparameters.scopes"
+            raise ValueError(f"{place}: no binding is in the scope {scope!r}; there are some in {list(given)}")
     for scope in given.keys() - set(scopes):
         logger.warning("the scope %r is not in tune_hyperparameters.scopes, so its bindings are not used", scope)
 

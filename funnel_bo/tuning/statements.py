@@ -92,7 +92,9 @@ def bind_tuned(values: dict[Key, Any]) -> None:
 def config_text(leave_out: Iterable[str] = ()) -> str:
     """The present bindings as a gin file, without those of the named configurables."""
     unwanted = set(leave_out)
-    text = internals._config_str({owner: table for owner, table in internals._CONFIG.items() if owner[1] not in unwanted}, 120)
+    text = internals._config_str(
+        {owner: table for owner, table in internals._CONFIG.items() if owner[1] not in unwanted}, 120
+    )
     return "\n".join(line for line in text.splitlines() if not line.startswith("# ")).strip() + "\n"
 
 
@@ -134,9 +136,11 @@ def read_config(files: Iterable[PathLike] = (), bindings: Iterable[str] = ()) ->
         try:
             parse(os.fspath(source))
         except SyntaxError as error:
-            hint = "" if error.filename else " (text needs its own quotes inside the shell's)"
-            place = f"{error.filename}, line {error.lineno}" if error.filename else "-hp"
-            raise ValueError(f"{place}: {(error.text or '').strip()}: {error.msg}{hint}") from error
+            if error.filename:
+                raise ValueError(
+                    f"{error.filename}, line {error.lineno}: {(error.text or '').strip()}: {error.msg}"
+                ) from error
+            raise ValueError(f"{source}: {error.msg} Text needs its own quotes, inside the shell's.") from error
         except (ImportError, LookupError, NameError, AttributeError, OSError, TypeError, tokenize.TokenError) as error:
             raise ValueError(f"{source}: {error}") from error
     settle()
@@ -173,7 +177,11 @@ def _read(name: str) -> Iterator[IO[str]]:
 def _record(statement: config_parser.BindingStatement) -> None:
     scope, selector, parameter, value, location = statement
     try:
-        key = checked_key(scope, selector, parameter) if parameter else (f"{scope}/{selector}".lstrip("/"), MACRO, "value")
+        key = (
+            checked_key(scope, selector, parameter)
+            if parameter
+            else (f"{scope}/{selector}".lstrip("/"), MACRO, "value")
+        )
     except (ValueError, KeyError, NameError, AttributeError):
         return  # gin reports it next, or skips it if it was told to
     place = f"{location.filename}, line {location.line_num}" if location.filename else "binding"

@@ -1,0 +1,91 @@
+"""The search and the energy model as gin configurables, with an objective for tuning each."""
+
+import math
+import queue
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import gin
+import numpy as np
+from ase import Atoms
+
+from funnel_bo import checks, potentials, search
+from funnel_bo.cli.gin_options import without_none
+from funnel_bo.rff import RFFModel
+from funnel_bo.rff.frames import Frames
+from funnel_bo.structure import read_structures
+
+find_minimum = gin.external_configurable(search.find_minimum, module="funnel_bo")
+for _name in ("LennardJones", "Morse", "SuttonChen", "Gupta", "Factory"):
+    gin.external_configurable(getattr(potentials, _name), module="funnel_bo")
+
+
+@gin.configurable(module="funnel_bo")
+def fit_energy_model(
+    frames: Any = gin.REQUIRED,
+    seed: int = 0,
+    n_features: int | None = None,
+    steps: int | None = None,
+    wall: bool = True,
+    device: str = "cpu",
+    energy_key: str | None = None,
+    forces_key: str | None = None,
+) -> RFFModel:
+    """`RFFModel.fit` on a file or a list of frames."""
+    options = {"n_features": n_features, "steps": steps, "energy_key": energy_key, "forces_key": forces_key}
+    return RFFModel.fit(_as_frames(frames), seed, wall=wall, device=device, **without_none(options))
+
+
+def _as_frames(frames: Any) -> list[Atoms]:
+    return read_structures(frames) if isinstance(frames, (str, Path)) else list(frames)
+
+
+@gin.configurable(module="funnel_bo")
+def held_out_force_error(fold: int, n_folds: int = 5) -> float:
+    """The mean absolute force error of `fit_energy_model` on one of ``n_folds`` parts, fitted to the others."""
+    checks.integer("held_out_force_error.n_folds", n_folds, max(fold + 1, 2))
+    settings = gin.get_bindings(fit_energy_model)
+    if "frames" not in settings:
+        raise ValueError('fit_energy_model.frames is not bound; set it to a file, such as "train.extxyz"')
+    frames = _as_frames(settings["frames"])
+    parts = np.random.default_rng(0).permutation(len(frames)) % n_folds
+    model = fit_energy_model([frame for frame, part in zip(frames, parts, strict=True) if part != fold])
+    keys = {name: settings.get(name) for name in ("energy_key", "forces_key")}
+    held_out = Frames.read(frames, settings.get("device", "cpu"), None, **keys)[np.flatnonzero(parts == fold).tolist()]
+    error = model.energy_and_gradient(held_out.positions)[1] - held_out.gradients
+    return float(error[:, ~model.frozen].abs().mean())
+
+
+@gin.configurable(module="funnel_bo")
+def best_energy_curve(fold: int, steps: int = 20) -> Iterator[float]:
+    """The best energy of `find_minimum` after each of ``steps`` equal parts of its budget. Each fold has its seed."""
+    steps = checks.integer("best_energy_curve.steps", steps, 1)
+    seed = gin.get_bindings(find_minimum).get("seed", 0) + fold
+    energies: queue.Queue[float | None] = queue.Queue()
+    wanted, is_closed, reported = threading.Semaphore(0), False, 0
+
+    def pause_at_each_step(progress: search.Progress) -> None:
+        nonlocal reported
+        due = min(steps * progress.evaluations // (progress.budget or math.inf), steps - 1)
+        while progress.energy is not None and reported < due and not is_closed:
+            reported += 1
+            energies.put(progress.energy)
+            wanted.acquire()
+        if is_closed:
+            raise KeyboardInterrupt
+
+    # The search owns its loop, so it runs in a thread that waits whenever the tuner is thinking.
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(find_minimum, seed=seed, out=None, resume=False, progress=pause_at_each_step)
+        run.add_done_callback(lambda _: energies.put(None))
+        try:
+            while (energy := energies.get()) is not None:
+                yield energy
+                wanted.release()
+            yield from [run.result().energy] * (steps - reported)
+        finally:
+            is_closed = True
+            wanted.release()

@@ -1,0 +1,72 @@
+"""The figure of a study: losses in order, the learning curves, and the loss against each parameter."""
+
+import math
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from optuna import Study
+from optuna.trial import FrozenTrial, TrialState
+
+from funnel_bo.tuning.spellings import is_number
+
+_COLUMNS, _MOST_PANELS = 3, 18
+_STYLES: dict[TrialState, dict[str, Any]] = {
+    TrialState.COMPLETE: {"color": "tab:blue", "label": "complete"},
+    TrialState.PRUNED: {"color": "darkgrey", "label": "stopped early"},
+}
+
+
+def _plain(text: object) -> str:
+    return str(text).replace("$", r"\$")
+
+
+def _scatter(axes: Any, trials: list[FrozenTrial], best: FrozenTrial, x: dict[int, Any]) -> None:
+    for state, style in _STYLES.items():
+        if these := [trial for trial in trials if trial.state == state]:
+            axes.plot([x[trial.number] for trial in these], [trial.value for trial in these], "o", ms=4, **style)
+    axes.plot([x[best.number]], [best.value], "*", color="tab:red", ms=12, label="best")
+
+
+def _draw_parameter(axes: Any, name: str, trials: list[FrozenTrial], best: FrozenTrial) -> None:
+    distribution, x = best.distributions[name], {trial.number: trial.params[name] for trial in trials}
+    if choices := getattr(distribution, "choices", None):
+        order = sorted(choices) if all(map(is_number, choices)) else list(choices)
+        x = {number: order.index(value) for number, value in x.items()}
+        axes.set_xticks(range(len(order)), map(_plain, order), rotation=45 if len(str(order)) > 40 else 0)
+        axes.set_xlim(-0.5, len(order) - 0.5)
+    _scatter(axes, trials, best, x)
+    if getattr(distribution, "log", False):
+        axes.set_xscale("log")
+    axes.set_xlabel(_plain(name))
+
+
+def draw_trials(study: Study) -> Figure:
+    best, trials = study.best_trial, [trial for trial in study.trials if trial.value is not None]
+    n_panels = min(1 + bool(best.intermediate_values) + len(best.params), _MOST_PANELS)
+    columns, rows = min(n_panels, _COLUMNS), math.ceil(n_panels / _COLUMNS)
+    figure = Figure(figsize=(3.6 * columns, 2.9 * rows), layout="constrained")
+    grid = figure.subplots(rows, columns, sharey=True, squeeze=False)
+    panels = list(grid.flat)
+    first = panels.pop(0)
+    _scatter(first, trials, best, {trial.number: trial.number for trial in trials})
+    first.set_xlabel("trial")
+    first.xaxis.get_major_locator().set_params(integer=True)
+    first.legend(fontsize="small")
+    if best.intermediate_values:
+        curves = panels.pop(0)
+        for trial in [*trials, best]:
+            color = "tab:red" if trial is best else _STYLES[trial.state]["color"]
+            steps = sorted(trial.intermediate_values)
+            curves.plot(steps, [trial.intermediate_values[step] for step in steps], color=color, linewidth=0.9)
+        curves.set_xlabel("step, over all folds")
+    for name in list(best.params)[: len(panels)]:
+        _draw_parameter(panels.pop(0), name, trials, best)
+    for unused in panels:
+        unused.remove()
+    losses = np.array([trial.value for trial in trials])
+    if losses.min() > 0 and losses.max() > 10 * losses.min():
+        first.set_yscale("log")
+    for axes in grid[:, 0]:
+        axes.set_ylabel("loss")
+    return figure
