@@ -38,6 +38,8 @@ def _draw_parameter(axes: Any, name: str, trials: list[FrozenTrial], best: Froze
     _scatter(axes, trials, best, x)
     if getattr(distribution, "log", False):
         axes.set_xscale("log")
+    elif isinstance(best.params[name], int) and not choices:
+        axes.xaxis.get_major_locator().set_params(integer=True)
     axes.set_xlabel(_plain(name))
 
 

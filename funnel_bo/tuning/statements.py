@@ -7,6 +7,7 @@ gin's private names, and why gin's version is pinned.
 import logging
 import os
 import tokenize
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -134,7 +135,9 @@ def read_config(files: Iterable[PathLike] = (), bindings: Iterable[str] = ()) ->
     """Parse gin files and then single statements. A mistake is a ``ValueError`` that names its place."""
     for source, parse in [*((file, gin.parse_config_file) for file in files), *((b, _parse_one) for b in bindings)]:
         try:
-            parse(os.fspath(source))
+            with warnings.catch_warnings():  # gin.torch registers classes that torch has deprecated
+                warnings.filterwarnings("ignore", category=FutureWarning, module="gin")
+                parse(os.fspath(source))
         except SyntaxError as error:
             if error.filename:
                 raise ValueError(

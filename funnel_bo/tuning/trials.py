@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any, Literal
 
 import optuna
@@ -18,6 +18,7 @@ from funnel_bo.tuning.sampler import EXPECTED_VALUE
 logger = logging.getLogger(__name__)
 Objective = Callable[[int], Any]
 StopperChoice = LCModelStopper | Literal["auto"] | None
+_LEADERS = 3
 _HOPELESS = (Reason.OUTLIER, Reason.FORECAST)
 
 
@@ -91,13 +92,14 @@ class TrialRunner:
             return Fold(_finite_loss(losses))
         fold, first_step = Fold(math.nan), 1 + sum(len(fold.curve) for fold in earlier)
         reported = set(trial.study.get_trials(deepcopy=False)[trial.number].intermediate_values)
+        shift, slack = self._effect_of_later_folds(trial.study, len(earlier))
         with ExitStack() as stack:
             stack.callback(getattr(losses, "close", lambda: None))
             for step, loss in enumerate(map(_finite_loss, losses), first_step):
                 fold.curve.append(loss)
                 if step not in reported:
                     trial.report(_running_mean(earlier, loss), step)
-                if stopper is not None and self._stops(stopper, len(fold.curve), -_running_mean(earlier, loss)):
+                if stopper is not None and self._stops(stopper, len(fold.curve), -_running_mean(earlier, loss), slack):
                     fold.stopped_by = stopper.reason
                     break
         if not fold.curve:
@@ -105,15 +107,30 @@ class TrialRunner:
         fold.loss = fold.curve[-1]
         if stopper is not None:
             if fold.stopped_by == Reason.FORECAST and stopper.forecast is not None:
-                trial.set_user_attr(EXPECTED_VALUE, -stopper.forecast.median)
+                trial.set_user_attr(EXPECTED_VALUE, shift - stopper.forecast.median)
             fold.loss = -stopper.summarise(range(1, len(fold.curve) + 1), [-loss for loss in fold.curve])
         return fold
 
-    def _stops(self, stopper: LCModelStopper, step: int, value: float) -> bool:
+    def _effect_of_later_folds(self, study: optuna.Study, index: int) -> tuple[float, float]:
+        """How far the folds after this one moved the best trials' means, and by how much that varies."""
+        complete = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))
+        leaders = [
+            [fold.loss for fold in folds_of(trial)] for trial in sorted(complete, key=lambda t: t.value or 0)[:_LEADERS]
+        ]
+        shifts = [fmean(losses) - fmean(losses[: index + 1]) for losses in leaders if losses]
+        if len(shifts) < 2:
+            return sum(shifts), abs(sum(shifts))
+        return shifts[0], stdev(shifts)
+
+    def _stops(self, stopper: LCModelStopper, step: int, value: float, slack: float) -> bool:
         if self.stopper == "auto" and step >= stopper.max_steps:  # a length that was only inferred cuts nothing off
             return False
         stopper.observe(step, value)
-        return stopper.stop()
+        if not stopper.stop():
+            return False
+        forecast, best = stopper.forecast, stopper.best_finished
+        # A trial that is only a little behind may make that up on its later folds.
+        return forecast is None or best is None or forecast.probability_below(best - slack) > stopper.prob_promotion
 
 
 def fail(trial: optuna.Trial, reason: str) -> None:

@@ -150,6 +150,16 @@ def test_the_stopper_saves_steps_on_two_folds(stopper):
     assert len(study.best_trial.intermediate_values) == 40 and study.best_value == pytest.approx(bowl(0.5) + 1 / 20)
 
 
+def test_a_trial_that_is_slightly_behind_on_one_fold_may_win_on_the_next():
+    ends = iter([1.0, 2.0, 1.0, 2.4, 1.01, 1.0])
+
+    def objective(fold):
+        end = next(ends)
+        return (end + 1 / step for step in range(1, 21))
+
+    assert tune_hyperparameters(objective, n_calls=3, folds_to_tune_on=2).best_trial.number == 2
+
+
 def test_an_inferred_length_cuts_no_curve_short():
     lengths = iter([10, 10, 15])
     study = tune_hyperparameters(lambda _: iter([-step for step in range(next(lengths))]), n_calls=3)
