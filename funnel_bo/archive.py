@@ -15,6 +15,7 @@ class Landing:
     energy: float  # the lowest told at this morphology
     payload: Any  # what came with that energy
     visits: int
+    estimate: float = 0.0  # the caller's own guess at that energy
 
 
 class Archive:
@@ -23,6 +24,7 @@ class Archive:
     def __init__(self) -> None:
         self.landings: list[Landing] = []
         self.energies: list[float] = []
+        self.estimates: list[float] = []
         self._keys: list[np.ndarray] = []
         self._by_projection: list[tuple[float, int]] = []
         self._direction = np.empty(0)
@@ -40,10 +42,11 @@ class Archive:
                 lower = landing.energy < held.energy
                 kept = landing if lower else held
                 self.landings[index] = replace(kept, descriptor=held.descriptor, visits=held.visits + landing.visits)
-                self.energies[index] = kept.energy
+                self.energies[index], self.estimates[index] = kept.energy, kept.estimate
                 return index, lower
         bisect.insort(self._by_projection, (projection, len(self.landings)))
         self._keys.append(key)
         self.landings.append(landing)
         self.energies.append(landing.energy)
+        self.estimates.append(landing.estimate)
         return len(self.landings) - 1, True

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from funnel_bo import checks, storage
-from funnel_bo.acquisition.assignment import Assignment
+from funnel_bo.acquisition.assignment import Assignment, Trend
 from funnel_bo.acquisition.greedy import MAX_BATCH
 from funnel_bo.acquisition.minima import MAX_SAMPLES
 from funnel_bo.acquisition.table import Candidates, Table
@@ -112,14 +112,23 @@ class Coordinator:
         with self._lock:
             return list(self._pending.values())
 
-    def tell(self, descriptor: Any, energy: float, payload: Any = None, ticket: Ticket | None = None) -> bool:
+    def tell(
+        self,
+        descriptor: Any,
+        energy: float,
+        payload: Any = None,
+        ticket: Ticket | None = None,
+        *,
+        estimate: float = 0.0,
+    ) -> bool:
         """Record where a replica landed, and close its ticket. Returns whether the landing was new or lower.
 
         ``payload`` may hold JSON values and arrays, and is copied. A landing that is not finite is counted
         in `dropped`. A ticket that is no longer pending is ignored, so a late result is never lost.
+        ``estimate`` is what `ask` was given for it.
         """
         point, energy = as_array("descriptor", descriptor).copy(), checks.real("energy", energy)
-        payload = storage.plain_copy("payload", payload)
+        payload, estimate = storage.plain_copy("payload", payload), checks.finite("estimate", estimate)
         if point.ndim != 1:
             raise ValueError(f"descriptor must be a vector, got shape {list(point.shape)}")
         usable = math.isfinite(energy) and bool(np.isfinite(point).all())
@@ -130,7 +139,7 @@ class Coordinator:
             if not usable:
                 self._dropped += 1
                 return False
-            index, changed = self._record(Landing(point, energy, payload, 1))
+            index, changed = self._record(Landing(point, energy, payload, 1, estimate))
             if changed:
                 self._modelled.setdefault(index)
                 self._version += 1
@@ -151,10 +160,12 @@ class Coordinator:
         *,
         max_family_size: int | None = None,
         minimum_samples: int = 64,
+        estimates: Any = None,
     ) -> list[Ticket]:
         """Up to q tickets for rows of a table of ``(source id, descriptor)``, steered clear of pending work.
 
-        No source gets more than ``max_family_size`` tickets, pending ones included.
+        No source gets more than ``max_family_size`` tickets, pending ones included. ``estimates`` are cheap
+        guesses at the rows' energies, up to a constant; the GP then learns only how they err.
         """
         q, policy = checks.integer("q", q, 0, MAX_BATCH), checks.one_of("policy", policy, POLICIES)
         cap = None if max_family_size is None else checks.integer("max_family_size", max_family_size)
@@ -164,12 +175,13 @@ class Coordinator:
             return []
         with self._lock:
             self._check(table.descriptors)
+            estimates = self._checked_estimates(estimates, len(table))
             taken = Counter(ticket.source for ticket in self._pending.values())
             if policy == "uniform":
                 rng = np.random.default_rng([self._seed, self._issued])
                 rows = table.sample(q, cap, taken, rng)
             else:
-                assignment, pending = self._assignment(table, policy, n_minima)
+                assignment, pending = self._assignment(table, estimates, policy, n_minima)
                 rows = assignment.pick(table, q, cap, pending, taken)[0]
             # Sources are checked now, so that a later save() cannot fail.
             sources = storage.plain_copy("source ids", [table.sources[row] for row in rows])
@@ -182,11 +194,14 @@ class Coordinator:
             self._pending.update((ticket.id, ticket) for ticket in tickets)
             return tickets
 
-    def predict(self, descriptors: Any) -> tuple[Tensor, Tensor]:
+    def predict(self, descriptors: Any, estimates: Any = None) -> tuple[Tensor, Tensor]:
         """The GP's mean and standard deviation, in the energy units that were told."""
         with self._lock:
             mean, std = self._current_model().predict(descriptors)
-            return self._centre + self._scale * mean, self._scale * std
+            mean = self._centre + self._scale * mean
+            if (estimates := self._checked_estimates(estimates, mean.numel())) is not None:
+                mean = mean + torch.from_numpy(estimates).to(mean).reshape(mean.shape)
+            return mean, self._scale * std
 
     def max_expected_improvement_at_data(self) -> float:
         """See `FunnelModel.max_expected_improvement_at_data`; in the energy units that were told."""
@@ -199,6 +214,16 @@ class Coordinator:
             raise ValueError(f"descriptor width must be {self._width or 'at least 1'}, got {width}")
         self._kernel.check(torch.from_numpy(descriptors))
 
+    def _checked_estimates(self, estimates: Any, count: int) -> np.ndarray | None:
+        if estimates is None:
+            if any(self._archive.estimates):
+                raise ValueError("estimates are needed for the candidates too, since landings were told with them")
+            return None
+        values = as_array("estimates", estimates).ravel()
+        if len(values) != count or not np.isfinite(values).all():
+            raise ValueError(f"estimates must be {count} finite numbers, one for each candidate")
+        return values
+
     def _record(self, landing: Landing) -> tuple[int, bool]:
         key = self._kernel.normalise(torch.from_numpy(landing.descriptor)).numpy()
         landing.descriptor.flags.writeable = False
@@ -209,6 +234,7 @@ class Coordinator:
         """Fold in the landings since the last question, as one block."""
         if self._model_version != self._version:
             energies = capped_energies(np.array(self._archive.energies), self._energy_cap)
+            energies -= self._archive.estimates
             self._centre, self._scale = float(energies.mean()), float(energies.std()) or 1.0
             targets = (energies - self._centre) / self._scale
             waiting = list(self._modelled)
@@ -218,7 +244,7 @@ class Coordinator:
                 kept, waiting = kept + waiting[:room], waiting[room:]
                 self._show_model(kept, targets)
                 if len(kept) > self._max_model_size:
-                    kept = self._compressed(kept, targets)
+                    kept = self._compressed(kept)
                     self._show_model(kept, targets)
             self._modelled, self._model_version = dict.fromkeys(kept), self._version
         return self._model
@@ -227,14 +253,16 @@ class Coordinator:
         descriptors = np.array([self._archive.landings[index].descriptor for index in indices])
         self._model.set_train_data(descriptors, targets[indices], strict=False)
 
-    def _compressed(self, indices: list[int], targets: np.ndarray) -> list[int]:
+    def _compressed(self, indices: list[int]) -> list[int]:
         """The sites that span the rest, and the lowest ones, which pivoting by variance would forget."""
         shown, size = np.array(indices), self._max_model_size
         pivots = choose_pivots(self._model.snapshot(), size // 2)[0].cpu().numpy()
-        lowest = np.argsort(targets[shown], kind="stable")[: size // 4]
+        lowest = np.argsort(np.array(self._archive.energies)[shown], kind="stable")[: size // 4]
         return shown[np.union1d(pivots, lowest)].tolist()
 
-    def _assignment(self, table: Table, policy: str, n_minima: int) -> tuple[Assignment, list[int]]:
+    def _assignment(
+        self, table: Table, estimates: np.ndarray | None, policy: str, n_minima: int
+    ) -> tuple[Assignment, list[int]]:
         """The scored table and where the pending work is in it, reused until either of them or the GP moves."""
         rows = {row.tobytes(): index for index, row in enumerate(table.descriptors)} if self._pending else {}
         outside: list[tuple[float, ...]] = []
@@ -246,11 +274,25 @@ class Coordinator:
                 outside.append(ticket.descriptor)
             pending.append(rows[key])
         points = np.vstack([table.descriptors, *outside])
-        question = (self._version, policy, n_minima, points.tobytes())
+        question = (
+            self._version,
+            policy,
+            n_minima,
+            points.tobytes(),
+            None if estimates is None else estimates.tobytes(),
+        )
         if self._verdict is None or self._verdict[0] != question:
             posterior, seed = self._current_model().snapshot(), [self._seed, self._version]
-            self._verdict = question, Assignment(posterior, torch.from_numpy(points), policy, n_minima, seed)
+            trend = None if estimates is None else self._trend(estimates, len(outside))
+            self._verdict = question, Assignment(posterior, torch.from_numpy(points), policy, n_minima, seed, trend)
         return self._verdict[1], pending
+
+    def _trend(self, estimates: np.ndarray, n_pending: int) -> Trend:
+        """In the model's units. Pending work outside the table has no estimate, and is given the worst."""
+        padded, energies = np.pad(estimates, (0, n_pending), "maximum"), self._archive.energies
+        if not energies:
+            return Trend(torch.from_numpy((padded - padded.min()) / (padded.std() or 1.0)), None)
+        return Trend(torch.from_numpy(padded / self._scale), (min(energies) - self._centre) / self._scale)
 
     def state(self) -> dict[str, Any]:
         """Everything, as JSON values and arrays, for a caller who keeps it inside a checkpoint of their own."""
@@ -268,6 +310,7 @@ class Coordinator:
                 "descriptors": np.array([landing.descriptor for landing in landings]),
                 "energies": np.array(self._archive.energies),
                 "visits": np.array([landing.visits for landing in landings]),
+                "estimates": np.array(self._archive.estimates),
                 "payloads": [landing.payload for landing in landings],
                 "modelled": np.array(list(self._modelled), dtype=np.int64),
                 "pending": [[ticket.id, ticket.source, ticket.descriptor] for ticket in self._pending.values()],
@@ -282,6 +325,7 @@ class Coordinator:
             state["energies"].tolist(),
             state["payloads"],
             state["visits"].tolist(),
+            state["estimates"].tolist(),
         )
         for row in zip(*columns, strict=True):
             self._record(Landing(*row))

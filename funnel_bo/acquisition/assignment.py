@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,32 @@ from funnel_bo.gp.posterior import Posterior
 from funnel_bo.tensors import moved
 
 
+@dataclass(frozen=True)
+class Trend:
+    """A known part of the energy, for a GP that models only the rest."""
+
+    at_points: Tensor  # (m,), on the host
+    incumbent: float | None  # the lowest whole energy, if there is one
+
+
 class Assignment:
     """One table scored against one snapshot. It can be asked again as the pending work changes."""
 
-    def __init__(self, posterior: Posterior, points: Tensor, policy: str, n_minima: int, seed: Any) -> None:
+    def __init__(
+        self, posterior: Posterior, points: Tensor, policy: str, n_minima: int, seed: Any, trend: Trend | None = None
+    ) -> None:
         """``points`` are checked ``(m, d)`` host descriptors: the table's rows, then any others pending."""
-        distinct, rows = distinct_rows(points, posterior.kernel)
+        distinct, rows = (
+            distinct_rows(points, posterior.kernel)
+            if trend is None
+            else (points, torch.arange(len(points), device="cpu"))
+        )
         self.rows = moved(rows, posterior.device)
-        self.belief = belief = Belief.from_snapshot(posterior, moved(distinct, posterior.device))
-        incumbent = posterior.incumbent
+        belief, incumbent = Belief.from_snapshot(posterior, moved(distinct, posterior.device)), posterior.incumbent
+        if trend is not None:
+            belief = replace(belief, mean=belief.mean + moved(trend.at_points, posterior.device))
+            incumbent = incumbent if trend.incumbent is None else torch.full_like(incumbent, trend.incumbent)
+        self.belief = belief
         if policy == "mean":
             self.score: greedy.Score = lambda _: -belief.mean
         elif policy == "ei":

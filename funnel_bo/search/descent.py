@@ -20,6 +20,9 @@ from funnel_bo.search.survey import is_whole
 LOOSE, TIGHT, FINAL = 0.05, 1e-6, 1e-11  # tolerances on the energy
 _TIGHTEN_WITHIN = 0.25
 _ROUNDS = 10
+# Windows above the best, beyond which a surface is not worth rearranging: once more, or for the first time.
+_REARRANGE_AGAIN_WITHIN, _REARRANGE_WITHIN = 1.3, 2.8
+_SHUFFLES, _SHUFFLE_TOLERANCE = 2, 1e-3
 _JITTER = 0.004  # breaks exact symmetry, which could hold a relaxation on a saddle
 # Alloys: swaps are tried this near the best, and orderings differ too little for the loose tolerance.
 _SWAPS_WITHIN, _SWAP_TOLERANCE, _SWAP_NOISE = 0.25, 0.01, 0.02
@@ -32,7 +35,7 @@ class Terrain:
 
     species: np.ndarray  # (n,), from 0; all 0 unless the potential tells species apart
     window: float  # above the best, beyond which a relaxation is not worth finishing
-    disturbances: int  # descents in each wave that do not start from regrowth
+    is_compiled: bool  # then a descent takes less time than planning it does
     closest: float  # atoms nearer than this have collapsed
     farthest: float  # atoms not joined by links this short are in fragments
 
@@ -40,7 +43,7 @@ class Terrain:
 @dataclass(frozen=True)
 class Task:
     positions: np.ndarray
-    kind: str  # "grown", "symmetric", "disturbed", "reordered", "given" or "polish"
+    kind: str  # "grown", "symmetric", "disturbed", "shuffled", "reordered", "given" or "polish"
     seed: tuple[int, ...]
     max_calls: int
     best: float = math.inf
@@ -118,12 +121,15 @@ class _Descent:
             self.outcome.minima.append(minimum)
         return minimum
 
-    def rearranged(self, positions: np.ndarray) -> tuple[np.ndarray, float]:
-        positions, gain, terms = rearrange_surface(positions, self.rng)
+    def rearranged(self, positions: np.ndarray, shuffle: bool = False) -> tuple[np.ndarray, float]:
+        positions, gain, terms = rearrange_surface(positions, self.rng, shuffle)
         self.outcome.pair_terms += terms
         return positions, gain
 
     def improve_surface(self, current: Minimum) -> Generator[Relax, Relaxed, Minimum]:
+        within = _REARRANGE_AGAIN_WITHIN if self.task.kind == "grown" else _REARRANGE_WITHIN
+        if self.task.kind != "given" and current.energy > self.task.best + within * self.terrain.window:
+            return current
         for _ in range(_ROUNDS):
             positions, gain = self.rearranged(current.positions)
             if gain < 0.02 or current.energy - gain > self.task.best + 1.5 * self.terrain.window:
@@ -133,6 +139,13 @@ class _Descent:
                 break
             current = trial
         return current
+
+    def shuffle_surface(self) -> Generator[Relax, Relaxed, None]:
+        """Try arrangements of the surface that the pair model cannot tell apart."""
+        for _ in range(_SHUFFLES):
+            positions = self.rearranged(self.task.positions, shuffle=True)[0]
+            if not np.array_equal(positions, self.task.positions):
+                yield from self.land(positions, self.task.best, _SHUFFLE_TOLERANCE)
 
     def improve_ordering(self, current: Minimum, weights: np.ndarray) -> Generator[Relax, Relaxed, None]:
         """Swap atoms until that stops paying. A task meant for this goes on longer, and may step uphill."""
@@ -175,6 +188,10 @@ class _Descent:
                 if (polished := (yield from self.relax(task.positions, FINAL))) is not None:
                     self.outcome.minima.append(polished)
                     break
+            return self.outcome
+        if task.kind == "shuffled":
+            yield from self.shuffle_surface()
+            yield from self.tighten()
             return self.outcome
         # The pair model knows nothing of strain, and would undo a symmetric or given structure's advantage.
         current = yield from self.land(self.rearranged(task.positions)[0] if task.kind == "grown" else task.positions)

@@ -151,9 +151,7 @@ def _terrain(potential: Potential, template: Atoms, units: Units, window: float 
         logger.warning("%s treats all atoms alike, so the species' places mean nothing", potential.name)
         species, limits = np.zeros_like(species), cluster.bond_limits(template[:1])
     default = _WINDOW * energy_spread(len(template))
-    # Real materials are less like the pair model than the built-in potentials are.
-    disturbances = 1 if is_compiled(potential) else 3
-    return Terrain(species, max((window or 0) / units.energy, default), disturbances, *limits)
+    return Terrain(species, max((window or 0) / units.energy, default), is_compiled(potential), *limits)
 
 
 def _check_same_energies(potential: Potential, units: Units, search: Search, folder: RunFolder) -> None:

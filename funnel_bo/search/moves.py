@@ -7,12 +7,12 @@ from scipy.spatial import KDTree
 
 from funnel_bo.compiled import stream
 from funnel_bo.search.growth import grow
-from funnel_bo.search.sites import site_room
+from funnel_bo.search.sites import room_for
 from funnel_bo.search.survey import Survey
 
-_SYMMETRIC_SHARE = 0.45
-# Axes run along a bond or through a triangle of neighbours; 0 stands for the mirror across that axis.
-_SYMMETRIES = [("bond", 2), ("bond", 5), ("triangle", 3), ("triangle", 0)] * 2 + [("bond", 0)]
+# Axes run along a bond or through a triangle of neighbours; a fold of 0 stands for the mirror across that axis.
+_SYMMETRIES = [("none", 1), ("bond", 2), ("bond", 5), ("triangle", 3), ("triangle", 0), ("bond", 0)]
+SYMMETRY_SHARES = np.array([0.55, 0.1, 0.1, 0.1, 0.1, 0.05])
 _NO_TURN = np.eye(3)
 
 
@@ -31,10 +31,9 @@ def _pick(options: list, rng: np.random.Generator) -> int:
 
 
 def _local_symmetry(
-    positions: np.ndarray, survey: Survey, atom: int, rng: np.random.Generator
+    positions: np.ndarray, survey: Survey, atom: int, element: str, fold: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, int] | None:
     """The origin, matrix and order of a symmetry that a bond or triangle at ``atom`` could have."""
-    element, fold = _SYMMETRIES[int(rng.random() * len(_SYMMETRIES))]
     shell = survey.neighbours_of(atom)
     shared = {j: [k for k in survey.neighbours_of(j) if k in shell] for j in shell}
     partners = [j for j in shell if fold == 5 and len(shared[j]) == 5] or [j for j in shell if shared[j]]
@@ -52,28 +51,31 @@ def _local_symmetry(
     return origin, _rotation(axis, 2 * math.pi / fold), fold
 
 
-def regrow(positions: np.ndarray, survey: Survey, rng: np.random.Generator) -> tuple[np.ndarray, bool, int]:
-    """Keep a ball of the parent and grow it back. Returns the child, whether it was grown under a
-    symmetry, and the pair terms used.
+def regrow(
+    positions: np.ndarray, survey: Survey, symmetry: int, rng: np.random.Generator
+) -> tuple[np.ndarray, bool, int]:
+    """Keep a ball of the parent and grow it back under one of the symmetries. Returns the child, whether the
+    parent allowed a symmetry, and the pair terms used.
 
     A ball cut off-centre from an icosahedron is the seed of a decahedron or of a crystal.
     """
     n, coordination = len(positions), survey.coordination
-    where, size, symmetric, noise, pull, straightness = rng.random(6).tolist()
+    where, size, noise, pull, straightness = rng.random(5).tolist()
+    element, fold = _SYMMETRIES[symmetry]
     interior = np.flatnonzero(coordination >= min(9, coordination.max()))
-    symmetry = None
-    if symmetric < _SYMMETRIC_SHARE:
+    operation = None
+    if fold != 1:
         from_centre = np.argsort(((positions - positions.mean(0)) ** 2).sum(1))
-        symmetry = _local_symmetry(positions, survey, from_centre[int(where**2 * len(interior))], rng)
-    origin, turn, order = symmetry or (positions[interior[int(where * len(interior))]], _NO_TURN, 1)
+        operation = _local_symmetry(positions, survey, from_centre[int(where**2 * len(interior))], element, fold, rng)
+    origin, turn, order = operation or (positions[interior[int(where * len(interior))]], _NO_TURN, 1)
     least = min(6, n - 1)
     kept = int(least + size**1.7 * max(0.85 * n - least, 0))
     shifted = positions - origin
     seed = shifted[np.argsort(((shifted - rng.normal(0, 0.36, 3)) ** 2).sum(1))[:kept]]
-    child, sites = np.empty((n, 3)), np.empty((site_room(n), 3))
+    points = room_for(n)
     weights = (0.5 * noise, 0.02 + pull * min(1.0, (100 / n) ** (1 / 3)), straightness - 0.15)
-    placed, terms = grow(seed, child, sites, turn, order, *weights, stream(rng))
-    return (child if placed == n else shifted), order > 1, terms
+    placed, terms = grow(seed, points, n, turn, order, *weights, stream(rng))
+    return (points[:n].copy() if placed == n else shifted), order > 1, terms
 
 
 def separate(positions: np.ndarray, rng: np.random.Generator, closest: float = 0.7) -> np.ndarray:

@@ -22,48 +22,60 @@ def pair_energy(r2: float) -> float:
     return CLASH if r2 < 0.64 else (s * (s - 2) if r2 < RANGE**2 else 0.0)
 
 
-def site_room(n: int) -> int:
-    """More sites than a cluster of n atoms has."""
-    return 6 * n + 64
+def room_for(n: int) -> np.ndarray:
+    """Rows for n atoms followed by all their sites, laid out by axis so that loops over them vectorise."""
+    return np.empty((7 * n + 64, 3), order="F")
 
 
 @helper
 def atoms_near(atoms: np.ndarray, n: int, centre: int, radius: float, near: np.ndarray) -> int:
     """List in ``near`` those of the first n atoms within ``radius`` of one of them."""
-    count = 0
+    x, y, z, count = atoms[centre, 0], atoms[centre, 1], atoms[centre, 2], 0
     for j in range(n):
-        near[count] = j
-        count += squared_distance(atoms, centre, atoms, j) < radius * radius
+        near[j] = (atoms[j, 0] - x) ** 2 + (atoms[j, 1] - y) ** 2 + (atoms[j, 2] - z) ** 2 < radius * radius
+    for j in range(n):
+        is_near, near[count] = near[j], j
+        count += is_near
     return count
 
 
 @helper
-def any_within(points: np.ndarray, count: int, others: np.ndarray, index: int, radius: float) -> bool:
-    """Whether one of the first ``count`` points is within ``radius`` of ``others[index]``."""
+def gather_near(atoms: np.ndarray, n: int, centre: int, radius: float, near: np.ndarray, local: np.ndarray) -> int:
+    """`atoms_near`, which also copies their positions to ``local``."""
+    count = atoms_near(atoms, n, centre, radius, near)
+    for a in range(count):
+        local[a, 0], local[a, 1], local[a, 2] = atoms[near[a], 0], atoms[near[a], 1], atoms[near[a], 2]
+    return count
+
+
+@inlined
+def any_within(points: np.ndarray, start: int, end: int, x: float, y: float, z: float, radius: float) -> bool:
+    """Whether one of the rows from ``start`` up to ``end`` is within ``radius`` of a point."""
     hits = 0
-    for j in range(count):
-        hits += squared_distance(points, j, others, index) < radius * radius
+    for j in range(np.uint64(start), np.uint64(end)):
+        hits += (points[j, 0] - x) ** 2 + (points[j, 1] - y) ** 2 + (points[j, 2] - z) ** 2 < radius * radius
     return hits > 0
 
 
 @helper
-def add_sites(atoms: np.ndarray, n: int, i: int, sites: np.ndarray, m: int, scratch: np.ndarray) -> int:
-    """Append to the first m ``sites`` the free ones on triangles whose last atom is i. Returns the new m."""
-    near, corners = scratch[0], scratch[1]
-    n_near, n_corners = atoms_near(atoms, n, i, 1 + TOO_CLOSE, near), 0
+def add_sites(points: np.ndarray, n: int, i: int, first: int, end: int, near: np.ndarray, local: np.ndarray) -> int:
+    """The first n ``points`` are atoms, and those from ``first`` up to ``end`` are sites. Append the free sites on
+    triangles whose last atom is i, and return the new end. ``near`` and ``local`` are scratch."""
+    n_near, n_corners = gather_near(points, n, i, 1 + TOO_CLOSE, near, local), 0
     for a in range(n_near):
-        corners[n_corners] = near[a]
-        n_corners += near[a] < i and squared_distance(atoms, i, atoms, near[a]) < _EDGE**2
+        is_corner = (near[a] < i) & (squared_distance(points, i, local, a) < _EDGE**2)
+        near[n_corners] = a
+        n_corners += is_corner
+    ox, oy, oz = points[i, 0], points[i, 1], points[i, 2]
     for a in range(n_corners):
+        j = np.uint64(near[a])
+        ux, uy, uz = local[j, 0] - ox, local[j, 1] - oy, local[j, 2] - oz
         for b in range(a):
-            j, k = corners[a], corners[b]
-            if squared_distance(atoms, j, atoms, k) > _EDGE**2:
-                continue
-            ux, uy, uz = atoms[j, 0] - atoms[i, 0], atoms[j, 1] - atoms[i, 1], atoms[j, 2] - atoms[i, 2]
-            vx, vy, vz = atoms[k, 0] - atoms[i, 0], atoms[k, 1] - atoms[i, 1], atoms[k, 2] - atoms[i, 2]
+            k = np.uint64(near[b])
+            vx, vy, vz = local[k, 0] - ox, local[k, 1] - oy, local[k, 2] - oz
             uu, vv, uv = ux * ux + uy * uy + uz * uz, vx * vx + vy * vy + vz * vz, ux * vx + uy * vy + uz * vz
             gram = uu * vv - uv * uv
-            if gram < 1e-3:
+            if (uu + vv - 2 * uv > _EDGE**2) | (gram < 1e-3):
                 continue
             # The circumcentre is s u + t v; the site is above or below it, 1 away from all three corners.
             s, t = 0.5 * vv * (uu - uv) / gram, 0.5 * uu * (vv - uv) / gram
@@ -72,15 +84,13 @@ def add_sites(atoms: np.ndarray, n: int, i: int, sites: np.ndarray, m: int, scra
                 continue
             height = np.sqrt(squared_height / gram)
             for _ in range(2):
-                if m == len(sites):
-                    return m
                 height = -height
-                sites[m, 0] = atoms[i, 0] + s * ux + t * vx + height * (uy * vz - uz * vy)
-                sites[m, 1] = atoms[i, 1] + s * uy + t * vy + height * (uz * vx - ux * vz)
-                sites[m, 2] = atoms[i, 2] + s * uz + t * vz + height * (ux * vy - uy * vx)
-                blocked = 0
-                for c in range(n_near):
-                    blocked += squared_distance(sites, m, atoms, near[c]) < TOO_CLOSE**2
-                if blocked == 0 and not any_within(sites, m, sites, m, _SAME_SITE):
-                    m += 1
-    return m
+                x = ox + s * ux + t * vx + height * (uy * vz - uz * vy)
+                y = oy + s * uy + t * vy + height * (uz * vx - ux * vz)
+                z = oz + s * uz + t * vz + height * (ux * vy - uy * vx)
+                if any_within(local, 0, n_near, x, y, z, TOO_CLOSE) or end == len(points):
+                    continue
+                if not any_within(points, first, end, x, y, z, _SAME_SITE):
+                    points[end, 0], points[end, 1], points[end, 2] = x, y, z
+                    end += 1
+    return end

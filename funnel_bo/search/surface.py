@@ -6,15 +6,15 @@ an integer minimum, which vectorises where a floating-point argmin does not.
 
 import numpy as np
 
-from funnel_bo.compiled import helper, jit, squared_distance, stream, uniform
-from funnel_bo.search.sites import RANGE, add_sites, pair_energy, site_room
+from funnel_bo.compiled import helper, jit, stream, uniform
+from funnel_bo.search.sites import RANGE, add_sites, pair_energy, room_for
 
 _INDEX_BITS, _STEPS_PER_BOND = 14, 128  # room for 16,384 sites and energies up to 1,024
 _BOND = _STEPS_PER_BOND << _INDEX_BITS
 _NEVER = np.int32(2**31 - 1)
 _EMPTY, _OCCUPIED = np.int32(1), np.int32(-1)  # the sign under which each is ranked
 _ADD, _REMOVE = np.int32(1), np.int32(-1)
-_MOST_LIFTED = 8
+_MOST_LIFTED, _SWEEPS, _SHUFFLE_STEPS = 8, 1.3, 12
 _LIFT_NOISE, _PLACE_NOISE, _EVICTION = 2.0, 0.7, 1.5
 _HOT, _COLD = 0.55, 0.05
 
@@ -31,8 +31,9 @@ def _toggle(
     """Add or remove one site's pair energies with all others, which are computed on first use."""
     row, terms = table[site], 0
     if not tabled[site]:
+        x, y, z = points[site, 0], points[site, 1], points[site, 2]
         for other in range(len(row)):
-            r2 = squared_distance(points, site, points, other)
+            r2 = (points[other, 0] - x) ** 2 + (points[other, 1] - y) ** 2 + (points[other, 2] - z) ** 2
             row[other] = _fixed(pair_energy(r2))
             terms += (r2 < RANGE**2) & (not tabled[other])
         row[site], tabled[site] = 0, True
@@ -59,16 +60,18 @@ def _copy(target: np.ndarray, source: np.ndarray) -> None:
 
 
 @jit
-def _anneal(points: np.ndarray, n: int, steps: int, random: np.ndarray, best: np.ndarray) -> tuple[float, int]:
+def _anneal(
+    points: np.ndarray, n: int, steps: int, shuffle: bool, random: np.ndarray, best: np.ndarray
+) -> tuple[float, int]:
     """``points`` holds n atoms and room for sites. ``best`` marks the ones to occupy.
 
     A step lifts a few weakly bound atoms and puts them on good sites. Returns the pair model's gain, and
-    the pair terms used.
+    the pair terms used. To ``shuffle`` is to stay cold and take the last arrangement rather than the best.
     """
-    scratch, m = np.empty((2, n + 1), np.int64), 0
+    near, local, size = np.empty(n + 1, np.int64), np.empty((3, n)).T, n
     for atom in range(n):
-        m = add_sites(points, n, atom, points[n:], m, scratch)
-    size, index_mask = n + m, (1 << _INDEX_BITS) - 1
+        size = add_sites(points, n, atom, n, size, near, local)
+    index_mask = (1 << _INDEX_BITS) - 1
     table, tabled = np.empty((size, size), np.int32), np.zeros(size, np.bool_)
     rows, noise = np.zeros((4, size), np.int32), np.empty((2, 2 * size), np.int32)
     field, status, saved_field, saved_status = rows[0], rows[1], rows[2], rows[3]  # field: binding energies
@@ -95,9 +98,10 @@ def _anneal(points: np.ndarray, n: int, steps: int, random: np.ndarray, best: np
                 status[site], site = _EMPTY, offer & index_mask
             status[site], change = _OCCUPIED, change + field[site]
             terms += _toggle(points, table, tabled, field, site, _ADD)
-        if change < -_BOND * (_HOT + (_COLD - _HOT) * step / steps) * np.log(uniform(random) + 1e-300):
+        temperature = _COLD if shuffle else _HOT + (_COLD - _HOT) * step / steps
+        if change < -_BOND * temperature * np.log(uniform(random) + 1e-300):
             total += change
-            if total < lowest_total:
+            if total < lowest_total or shuffle:
                 lowest_total = total
                 _copy(best, status)
         else:
@@ -106,12 +110,18 @@ def _anneal(points: np.ndarray, n: int, steps: int, random: np.ndarray, best: np
     return -lowest_total / _BOND, terms
 
 
-def rearrange_surface(positions: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float, int]:
-    """Better positions under the pair model, the gain that it expects, and the pair terms used."""
+def rearrange_surface(
+    positions: np.ndarray, rng: np.random.Generator, shuffle: bool = False
+) -> tuple[np.ndarray, float, int]:
+    """Better positions under the pair model, the gain that it expects, and the pair terms used.
+
+    With ``shuffle`` they are about as good, but different: only the true potential can rank such isomers.
+    """
     n = len(positions)
-    points, status = np.empty((n + site_room(n), 3)), np.zeros(n + site_room(n), np.int32)
+    points = room_for(n)
+    status = np.zeros(len(points), np.int32)
     points[:n] = positions
-    gain, terms = _anneal(points, n, 2 * n + 20, stream(rng), status)
+    gain, terms = _anneal(points, n, _SHUFFLE_STEPS if shuffle else int(_SWEEPS * n) + 20, shuffle, stream(rng), status)
     # Atoms that stay keep their index, and so their species.
     points[:n][status[:n] == _EMPTY] = points[n:][status[n:] == _OCCUPIED]
     return points[:n].copy(), gain, terms

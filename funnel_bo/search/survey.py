@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from funnel_bo.compiled import helper, jit, squared_distance
-from funnel_bo.search.sites import atoms_near
+from funnel_bo.search.sites import RANGE, atoms_near, pair_energy
 from funnel_bo.structure.cna import OTHER, environment, signature
 
 BOND = 1.22
@@ -47,6 +47,16 @@ def _survey(x: np.ndarray, neighbours: np.ndarray, coordination: np.ndarray, cou
                 counts[_FIRST_SIGNATURE + column] += neighbours[i, a] < i
         counts[environment(n421, n422, n555) if size == 12 else OTHER] += 1
         counts[_FIRST_COORDINATION + min(max(size, 3), 12) - 3] += 1
+
+
+@jit
+def pair_model_energy(x: np.ndarray) -> tuple[float, int]:
+    """The energy of the generic pair model, and the terms used."""
+    near, energy, terms = np.empty(len(x) + 1, np.int64), 0.0, 0
+    for i in range(len(x)):
+        for a in range(atoms_near(x, i, i, RANGE, near)):
+            energy, terms = energy + min(pair_energy(squared_distance(x, i, x, near[a])), 1.0), terms + 1
+    return energy, terms
 
 
 @helper
