@@ -11,7 +11,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
+CONFIGS = Path(__file__).parents[1].absolute() / "configs"
 COMMAND = [sys.executable, "-m", "funnel_bo"]
 MODEL = """
 import numpy as np
@@ -27,6 +29,7 @@ crystal = bulk("Cu", cubic=True).repeat((30, 29, 29))
 crystal.rattle(0.05)
 crystal.pbc = False
 crystal.write("large.xyz")
+open("start.xyz", "w").write("4\\n\\nCu 0 0 0\\nCu 1.7 1.7 0\\nCu 1.7 0 1.7\\nCu 0 1.7 1.7\\n")
 x = np.random.default_rng(0).dirichlet(np.ones(5), 497)
 np.savetxt("landings.csv", np.c_[x, np.sin(5 * x[:, 0])], delimiter=",", header="a,b,c,d,e,energy", comments="")
 """
@@ -46,8 +49,29 @@ def python(code):
 JOBS = {
     "funnel-bo --help": [*COMMAND, "--help"],
     "funnel-bo search 75": [*COMMAND, "search", "75"],
-    "funnel-bo search 1000 --budget 10000": [*COMMAND, "search", "1000", "--budget", "10000"],
+    "funnel-bo search 5 --budget 100": [*COMMAND, "search", "5", "--budget", "100"],
+    "funnel-bo search 1000 --budget 3000": [*COMMAND, "search", "1000", "--budget", "3000"],
     "funnel-bo describe, 100,920 atoms": [*COMMAND, "describe", "large.xyz"],
+    "funnel-bo describe, 4 atoms": [*COMMAND, "describe", "start.xyz"],
+    "funnel-bo fit, 20 frames, 10 steps": [
+        *COMMAND,
+        "fit",
+        str(CONFIGS / "fit.gin"),
+        "--overwrite",
+        "--steps",
+        "10",
+        "-hp",
+        "rattled_copper.count=20",
+    ],
+    "funnel-bo sample, 10 draws": [*COMMAND, "sample", "model.pt", "start.xyz", "--overwrite", "--n-samples", "10"],
+    "funnel-bo tune, 6 short trials": [
+        *COMMAND,
+        "tune",
+        str(CONFIGS / "tune_network.gin"),
+        "-hp",
+        "EPOCHS=2",
+        "tune_hyperparameters.n_calls=6",
+    ],
     "funnel-bo suggest, 497 landings": [*COMMAND, "suggest", "landings.csv"],
     "predict 1,000,000 points, n = 497": python(MODEL.format(n=497) + "model.predict(draw(10**6))"),
     **{
@@ -81,7 +105,7 @@ def main():
         cache = {"NUMBA_CACHE_DIR": f"{folder}/cache"}
         for name, arguments in JOBS.items():
             if any(word in name for word in options.only):
-                if name.startswith(("funnel-bo search 75", "funnel-bo describe")):
+                if name.startswith(("funnel-bo search 75", "funnel-bo describe, 100")):
                     seconds, memory = measure(arguments, folder, **cache)
                     harness.row(f"{name}, compiling first", harness.spread([seconds]), f"{memory:,.0f}")
                 seconds, memory = zip(

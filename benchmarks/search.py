@@ -33,6 +33,7 @@ PROBLEMS = {
     "gupta55": (Gupta(0.2061, 1.79, 10.229, 4.036, 2.884), "Au55", -191.030853 + 1e-3),
     "Cu38": (EMT(), "Cu38", 20.0599 + 0.005),
     "Pt55": (EMT(), "Pt55", 23.4294 + 0.005),
+    "Cu19Au19": (EMT(), "Cu19Au19", 14.7336 + 0.005),
     "Au20": (EMT(), "Au20", 8.7952 + 0.005),
 }
 
@@ -61,20 +62,25 @@ def interval(value, draws):
 
 
 def hits(options, pool):
-    rng, seeds = np.random.default_rng(0), range(options.first_seed, options.first_seed + options.seeds)
+    rng = np.random.default_rng(0)
     harness.header("problem", "policy", "hits", "charged", "evaluations", "CPU s", "cost over the first policy's")
-    for name in options.names:
-        baseline = None
+    gains = []
+    for name, _, count in (name.partition(":") for name in options.names):
+        baseline, seeds = None, range(options.first_seed, options.first_seed + int(count or options.seeds))
         for policy in options.policies:
             futures = [pool.submit(attempt, PROBLEMS[name], policy, seed, options.budget) for seed in seeds]
             runs = np.array([future.result() for future in futures])
-            count = int(runs[:, 0].sum())
-            charged, evaluations, seconds = runs[:, 1:4].sum(0) / max(count, 1)
+            n_hits = int(runs[:, 0].sum())
+            charged, evaluations, seconds = runs[:, 1:4].sum(0) / max(n_hits, 1)
             draws = resampled_cost(runs, rng)
             ratio = interval(charged / baseline[0], draws / baseline[1]) if baseline else ""
+            gains += [(charged / baseline[0], draws / baseline[1])] if baseline else []
             baseline = baseline or (charged, draws)
             costs = (interval(charged, draws), harness.figure(evaluations), f"{seconds:.2g}")
-            harness.row(name, policy, f"{count}/{len(runs)}", *costs, ratio)
+            harness.row(name, policy, f"{n_hits}/{len(runs)}", *costs, ratio)
+    if len(options.policies) == 2:
+        mean, draws = (np.exp(np.log(column).mean(0)) for column in zip(*gains, strict=True))
+        harness.row("geometric mean", *[""] * 5, interval(mean, draws))
 
 
 def published_rows(folder):
@@ -110,7 +116,7 @@ def published(options, pool):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("mode", choices=["hits", "published"])
-    parser.add_argument("names", nargs="+")
+    parser.add_argument("names", nargs="+", help="problems, each with its own number of seeds if written lj135:64")
     parser.add_argument("--policies", nargs="+", default=["gibbon", "uniform"])
     parser.add_argument("--seeds", type=int, default=256)
     parser.add_argument("--first-seed", type=int, default=0)

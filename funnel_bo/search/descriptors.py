@@ -6,20 +6,21 @@ from typing import Any
 import numpy as np
 
 from funnel_bo import checks
-from funnel_bo.search.survey import COORDINATIONS, ENVIRONMENTS, Survey
+from funnel_bo.search.survey import ENVIRONMENTS, SIGNATURES, Survey
 from funnel_bo.structure.ptm import ptm_fractions
 
 DESCRIPTORS = ("default", "cna", "ptm")
+_PER_BOND = 0.3  # the weight of a bond against an atom
 Describe = Callable[[np.ndarray, Survey], np.ndarray]
 
 
 def describer(descriptor: str | Callable[[np.ndarray], Any], length: float) -> Describe:
     """A function of reduced positions and their survey. A user's function gets positions in real units."""
     if not callable(descriptor):
-        if checks.one_of("descriptor", descriptor, DESCRIPTORS) != "ptm":
-            # Five shares see only interior atoms. The coordination histogram sees the surface as well.
-            end = ENVIRONMENTS.stop if descriptor == "cna" else COORDINATIONS.stop
-            return lambda _, survey: survey.counts[:end]
+        if checks.one_of("descriptor", descriptor, DESCRIPTORS) == "cna":
+            return lambda _, survey: survey.counts[ENVIRONMENTS]
+        if descriptor == "default":  # five shares see only interior atoms, but every bond has a signature
+            return lambda _, survey: np.append(survey.counts[ENVIRONMENTS], _PER_BOND * survey.counts[SIGNATURES])
         descriptor = ptm_fractions
 
     def describe(positions: np.ndarray, _: Survey) -> np.ndarray:

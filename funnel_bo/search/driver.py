@@ -35,7 +35,7 @@ _WINDOW = 2.0  # bond energies
 def default_budget(potential: Potential, n: int) -> int:
     """Calls for a cluster of n atoms; the slower the kind of potential, the fewer."""
     if is_compiled(potential):
-        return min(max(100 * n, 3_000), 40_000)
+        return min(max(40 * n, 3_000), 10_000)
     return min(max((100 if isinstance(potential, HostPotential) else 200) * n, 1_000), 20_000)
 
 

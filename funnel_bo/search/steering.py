@@ -12,13 +12,13 @@ from funnel_bo.coordinator import Coordinator
 from funnel_bo.search.moves import SYMMETRY_SHARES
 from funnel_bo.search.survey import Survey, pair_model_energy
 
-_LENGTH_SCALE, _NOISE, _MODEL_SIZE, _ENERGY_CAP = 0.2, 0.45, 128, 4.0
+_LENGTH_SCALE, _NOISE, _MODEL_SIZE, _ENERGY_CAP = 0.22, 0.45, 128, 4.0
 # What a bond and the pair model's energy foretell of a proposal's landing. The GP learns the rest.
-_PER_BOND, _PER_PAIR_ENERGY = -0.25, 0.18
+_PER_BOND, _PER_PAIR_ENERGY = -0.13, 0.35
 _MEMORY = 0.98  # of the tallies, from one wave to the next
 _PRIOR_TRIES = 8.0
-_UNSTEERED_SHARE = 0.25  # of the moves, so that none dies out
-_DISTURBANCE_PRICE, _LEAST_DISTURBANCES = 3.0, 0.1  # one costs about as much as three regrowths
+_UNSTEERED_SHARE = 0.35  # of the moves, so that none dies out
+_DISTURBANCE_PRICE, _LEAST_DISTURBANCES = 4.0, 0.1  # one costs about as much as four regrowths
 
 
 def estimate_landing(positions: np.ndarray, survey: Survey) -> tuple[float, int]:

@@ -106,8 +106,7 @@ class Search:
         if self.starts:
             return Wave([Proposal(positions, "given") for positions in self.starts[:_STARTS_PER_WAVE]])
         if not self.parents:
-            count = 1 if self.terrain.is_compiled else 2
-            return Wave([Proposal(moves.random_cluster(self.n, rng), "disturbed") for _ in range(count)])
+            return Wave([Proposal(moves.random_cluster(self.n, rng), "disturbed")])
         wave, shortfall = self._regrow(rng)
         # Long descents lead, so that workers finish together: growth without symmetry takes longer.
         wave.proposals.sort(key=lambda proposal: proposal.kind)

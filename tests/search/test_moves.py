@@ -25,7 +25,7 @@ def test_the_survey_agrees_with_the_public_analysis(positions):
 @given(st.integers(0, 10_000), st.integers(2, 55))
 def test_moves_keep_every_atom_and_overlap_none(seed, n):
     rng, parent = np.random.default_rng(seed), MACKAY[:n].copy()
-    child = moves.regrow(parent, Survey.of(parent), rng)[0]
+    child = moves.regrow(parent, Survey.of(parent), seed % 6, rng)[0]
     assert (parent == MACKAY[:n]).all()
     for positions in (child, rearrange_surface(child, rng)[0], moves.disturb(parent, rng)):
         assert positions.shape == (n, 3) and pdist(positions).min() > 0.69
@@ -33,7 +33,7 @@ def test_moves_keep_every_atom_and_overlap_none(seed, n):
 
 def test_regrowth_builds_other_morphologies_from_an_icosahedron():
     rng, survey = np.random.default_rng(0), Survey.of(MACKAY)
-    shares = np.array([cna_fractions(moves.regrow(MACKAY, survey, rng)[0]) for _ in range(200)])
+    shares = np.array([cna_fractions(moves.regrow(MACKAY, survey, k % 6, rng)[0]) for k in range(200)])
     no_centre = shares[:, 2] == 0
     assert (no_centre & (shares[:, 3] > 0)).any() and (no_centre & (shares[:, 3] == 0) & (shares[:, 0] > 0)).any()
 
