@@ -82,7 +82,7 @@ def gap(first, second):
 # A list of contenders is several spellings, of which the fastest counts.
 
 
-def observe_and_predict(problem, n_models=None):
+def observe_and_predict(problem, n_models=None, same_table=False):
     lead = () if n_models is None else (n_models,)
     x = problem.table(*lead, problem.options.n + 1)
     y, queries = problem.energy(x), problem.table(256)
@@ -99,10 +99,11 @@ def observe_and_predict(problem, n_models=None):
         state["left"] -= 1
         new = x[..., -1, :] if state["left"] == 15 else problem.table(*lead, 1)[..., 0, :]
         state["row"] = new, problem.energy(new)
+        state["table"] = queries if same_table or state["left"] == 15 else problem.table(256)
 
     def ours():
         state["model"].observe(*state["row"])
-        return state["model"].predict(queries)
+        return state["model"].predict(state["table"])
 
     def rebuilt():
         rebuilt_model.set_train_data(x.sqrt(), y, strict=False)
@@ -241,6 +242,7 @@ def jobs(options):
     large = options.table
     return {
         "observe one, predict 256": (observe_and_predict,),
+        "observe one, predict 256, the same each time": (observe_and_predict, None, True),
         "predict one point": (predict, 1),
         "predict 4,096": (predict, 4096),
         "highest EI at the data": (ei_at_data,),
@@ -248,6 +250,11 @@ def jobs(options):
         "GIBBON, 48 of 2,048": (gibbon, 2048),
         "Monte Carlo q-EI, 48 of 256": (q_ei, 256),
         f"{options.models:,} models: observe one, predict 256": (observe_and_predict, options.models),
+        f"{options.models:,} models: observe one, predict 256, the same each time": (
+            observe_and_predict,
+            options.models,
+            True,
+        ),
         "build from nothing": (build,),
         f"large table: predict {large:,}": (predict, large),
         f"large table: GIBBON, 48 of {large:,}": (gibbon, large),

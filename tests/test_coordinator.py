@@ -138,3 +138,18 @@ def test_a_loaded_coordinator_continues_like_the_original(tmp_path):
         assert twin.pending == tickets and twin.best.payload[4] == ("a", None)
         assert twin.best.payload["positions"].dtype == np.float32
         assert twin.ask(CANDIDATES, 8) == copy.deepcopy(coordinator).ask(CANDIDATES, 8)
+
+
+@pytest.mark.parametrize("policy", ["gibbon", "ei", "mes", "mean"])
+def test_estimates_carry_what_the_descriptor_cannot_see(policy, tmp_path):
+    rng, coordinator = np.random.default_rng(0), Coordinator(0.3, 0.1, energy_cap=100)
+    for x, hidden in zip(rng.dirichlet(np.ones(3), 60), rng.normal(0, 3, 60), strict=True):
+        coordinator.tell(x, 2 * x[0] + hidden, estimate=hidden + 500)
+    coordinator.save(tmp_path / "saved")
+    coordinator = Coordinator.load(tmp_path / "saved")
+    table, estimates = [[0.1, 0.5, 0.4], [0.1, 0.5, 0.4], [0.7, 0.2, 0.1]], [503.0, 483.0, 483.0]
+    assert coordinator.predict(table, estimates)[0].tolist() == pytest.approx([3.2, -16.8, -15.6], abs=0.1)
+    assert coordinator.ask(list(enumerate(table)), 1, policy, estimates=estimates)[0].source == 1
+    for wrong in None, [1.0], [1.0, np.nan, 2.0]:
+        with pytest.raises(ValueError, match="estimates"):
+            coordinator.ask(list(enumerate(table)), estimates=wrong)

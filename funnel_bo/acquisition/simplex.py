@@ -46,7 +46,7 @@ def _best_point(acquisition: AcquisitionFunction, table: Tensor, n_restarts: int
 
     flat = starts.flatten().double().cpu().numpy()
     with torch.enable_grad():
-        fit = minimise_in_box(loss, flat, [(_EDGE, 1)] * len(flat), maxiter=100)
+        fit = minimise_in_box(loss, flat, [(_EDGE, 1)] * len(flat), maxiter=100, ftol=1e-7)
     with torch.no_grad():
         # The restarts share one line search, so a single one may have ended worse than it began.
         finalists = _shares(torch.cat([table.new_tensor(fit.x).view_as(starts), starts]))

@@ -1,6 +1,7 @@
 """A Cholesky factor that grows by rows in O(n^2), without disturbing those who are reading it."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,8 @@ class Factor:
     inverse_diagonal: Tensor  # (..., capacity); diag(K^-1)
     # The right to write the spare rows. The first extension takes it, so a second one must copy.
     lease: list[bool] = field(default_factory=lambda: [True])
+    # At most one `RememberedTable`, shared by the factors that share the buffer. Whoever pops it may use it.
+    tables: list[Any] = field(default_factory=list)
 
     @staticmethod
     def empty(like: Tensor) -> "Factor":
@@ -73,7 +76,8 @@ class Factor:
         units = rows.zero_().scatter_(-1, slots.unsqueeze(-1), mask).mT
         gain = solve_triangular(lower.mT, units, upper=True, out=units).square_().sum(-1)
         live = padded(self.live, capacity).scatter(-1, slots, real)
-        return Factor(lower, live, padded(self.inverse_diagonal, capacity) + gain)
+        tables = self.tables if lower is self.lower else []
+        return Factor(lower, live, padded(self.inverse_diagonal, capacity) + gain, tables=tables)
 
     def _writable_buffer(self, needed: int) -> Tensor:
         old = self.capacity

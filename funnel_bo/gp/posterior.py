@@ -10,7 +10,8 @@ from funnel_bo.gp.duplicates import merge_duplicates
 from funnel_bo.gp.factor import Factor, padded
 from funnel_bo.gp.hyperparameters import Hyperparameters
 from funnel_bo.gp.kernels import COORDINATE_SCALE, WIDE_SQUARED_RADIUS, DescriptorKernel, correlation, lifted
-from funnel_bo.gp.projection import Projection
+from funnel_bo.gp.projection import LEAST_VARIANCE_SHARE, Projection
+from funnel_bo.gp.remembered import RememberedTable, is_worth_remembering
 
 MAX_OBSERVATIONS = 20_000
 _APPEND_ROWS = 512
@@ -215,6 +216,8 @@ class Posterior:
 
     def predict(self, descriptors: Tensor) -> tuple[Tensor, Tensor]:
         """Mean and standard deviation ``(..., m)`` at ``(m, d)`` or ``(n_models, m, d)``, in chunks."""
+        if is_worth_remembering(descriptors, self.factor) and (again := self._predict_again(descriptors)) is not None:
+            return again
         n_rows, n_models = descriptors.shape[-2], self.counts.numel()
         models, rows = self._chunk_shape(n_rows)
         if n_rows <= rows and n_models <= models:
@@ -231,6 +234,26 @@ class Posterior:
                 projection = members.project(table[..., part, :])
                 mean[group][..., part], std[group][..., part] = projection.mean, projection.std
         return mean, std
+
+    def _predict_again(self, descriptors: Tensor) -> tuple[Tensor, Tensor] | None:
+        """None unless this table was the last to be predicted, with fewer observations."""
+        tables = self.factor.tables
+        try:
+            table = tables.pop()
+        except IndexError:
+            table = None
+        if table is None or not torch.equal(table.descriptors, descriptors) or (table.counts > self.counts).any():
+            table = RememberedTable(descriptors.clone(), self.counts)
+        prediction = None
+        if table.whitened is not None or not torch.equal(table.counts, self.counts):
+            coordinates = self.coordinates(descriptors)
+            whitened, explained = table.catch_up(
+                self.factor, self.counts, lambda rows: correlation(coordinates, self.sites[..., rows, :], self.wide).mT
+            )
+            mean = (self.whitened_residuals.unsqueeze(-2) @ whitened).squeeze(-2) + self.prior_mean
+            prediction = mean, self.hyperparameters.amplitude * (1 - explained).clamp_min(LEAST_VARIANCE_SHARE).sqrt()
+        tables[:] = [table]
+        return prediction
 
     def at_data(self) -> tuple[Tensor, Tensor]:
         """Mean and standard deviation ``(..., capacity)`` at the sites, in O(n); padding is meaningless."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from funnel_bo.gp.kernels import correlation, lifted
 
 # Rounding can take 1 - |v|^2 below zero. The noise floor keeps true values above this.
-_LEAST_VARIANCE_SHARE = 1e-16
+LEAST_VARIANCE_SHARE = 1e-16
 # Larger sets of points are usually asked only for their variances.
 _DENSE_POINTS = 128
 
@@ -28,7 +28,7 @@ class Projection:
     def variance_share(self) -> Tensor:
         """The latent variance over the prior's."""
         explained = torch.linalg.vector_norm(self.whitened, dim=-1).square()
-        return (1 - explained).clamp_min(_LEAST_VARIANCE_SHARE)
+        return (1 - explained).clamp_min(LEAST_VARIANCE_SHARE)
 
     @property
     def variance(self) -> Tensor:

@@ -16,9 +16,14 @@ SYMMETRY_SHARES = np.array([0.55, 0.1, 0.1, 0.1, 0.1, 0.05])
 _NO_TURN = np.eye(3)
 
 
+def _crossing(vector: np.ndarray) -> np.ndarray:
+    """The matrix that takes the cross product with ``vector``."""
+    x, y, z = vector.tolist()
+    return np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
+
+
 def _rotation(axis: np.ndarray, angle: float) -> np.ndarray:
-    x, y, z = axis.tolist()
-    cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
+    cross = _crossing(axis)
     return _NO_TURN + math.sin(angle) * cross + (1 - math.cos(angle)) * cross @ cross
 
 
@@ -35,7 +40,8 @@ def _local_symmetry(
 ) -> tuple[np.ndarray, np.ndarray, int] | None:
     """The origin, matrix and order of a symmetry that a bond or triangle at ``atom`` could have."""
     shell = survey.neighbours_of(atom)
-    shared = {j: [k for k in survey.neighbours_of(j) if k in shell] for j in shell}
+    members = set(shell)
+    shared = {j: members.intersection(survey.neighbours_of(j)) for j in shell}
     partners = [j for j in shell if fold == 5 and len(shared[j]) == 5] or [j for j in shell if shared[j]]
     if not partners:
         return None
@@ -44,8 +50,8 @@ def _local_symmetry(
     if element == "bond":
         origin, axis = origin + edge / 2, _unit(edge)
     else:
-        other = positions[_pick(shared[partner], rng)] - origin
-        origin, axis = origin + (edge + other) / 3, _unit(np.cross(edge, other))
+        other = positions[_pick(sorted(shared[partner]), rng)] - origin
+        origin, axis = origin + (edge + other) / 3, _unit(_crossing(edge) @ other)
     if fold == 0:
         return origin, _NO_TURN - 2 * np.outer(axis, axis), 2
     return origin, _rotation(axis, 2 * math.pi / fold), fold

@@ -20,6 +20,7 @@ from funnel_bo.search.survey import Survey
 _FIRST_POOL, _POOL_GROWTH, _COMPILED_POOL, _POOL = 2.0, 0.5, 5.0, 3.0
 # Of q, on a compiled potential. Others get all q, which keeps workers or a device busy.
 _COMPILED_PICKS = 3 / 8
+_STALLED_AFTER = 80  # waves without a gain; the GP's favourites are then in doubt, and all q are picked
 _COMPILED_DISTURBANCES, _DISTURBANCES = 1, 3  # real materials are less like the pair model
 _PARENT_TEMPERATURE = 0.8
 _PARENT_FATIGUE = 0.7  # a parent's weight falls as this power of its number of children
@@ -144,8 +145,12 @@ class Search:
         pool, wanted, shares = _POOL, self.q, moves.SYMMETRY_SHARES
         if steering is not None:
             # At first nearly any proposal is a gain. Later it pays to look harder before each descent.
-            pool = min(_FIRST_POOL + _POOL_GROWTH * (self.waves - 1), _COMPILED_POOL if compiled else _POOL)
-            wanted, shares = math.ceil(_COMPILED_PICKS * self.q) if compiled else self.q, steering.symmetry_shares()
+            pool = min(_FIRST_POOL + _POOL_GROWTH * (self.waves - 1), _COMPILED_POOL)
+            shares = steering.symmetry_shares()
+            if compiled and self.waves_without_gain < _STALLED_AFTER:
+                wanted = math.ceil(_COMPILED_PICKS * self.q)
+            else:
+                pool = min(pool, _POOL)
         parents, new = self._draw_parents(int(pool * self.q), rng), {}
         for parent, symmetry in zip(parents, rng.choice(len(shares), len(parents), p=shares).tolist(), strict=True):
             child, kind, regrowth = self._child(parent, symmetry, wave, rng)

@@ -1,6 +1,7 @@
 """tune_hyperparameters: check the configuration, open the study, and run its trials."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -83,13 +84,14 @@ def tune_hyperparameters(
         _check_same_problem(study, problem)
     try:
         if objective is not None and n_calls:
-            runner = TrialRunner(objective, n_folds, stopper)
+            runner, lowest = TrialRunner(objective, n_folds, stopper), math.inf
             claims = claimed_trials(study, trials, place, space.distributions, n_calls, progress)
             with bindings_inherited(objective), closing(claims):
                 for trial in claims:
                     space.bind(trial.params)
-                    runner.run(trial)
-                    _keep_best(study, space, place, out or place.best_file)
+                    if (loss := runner.run(trial)) < lowest:
+                        lowest = loss
+                        _keep_best(study, space, place, out or place.best_file)
             _check_some_succeeded(study, runner.last_error)
     finally:
         _keep_best(study, space, place, out or (place.best_file if n_calls else None), or_any=not n_calls)

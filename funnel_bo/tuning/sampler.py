@@ -102,7 +102,8 @@ class LogEISampler(BaseSampler):
     def after_trial(self, study: Study, trial: FrozenTrial, state: TrialState, values: Any) -> None:
         self._offered.pop(trial.number, None)
         space = trial.distributions
-        is_whole = space and all(other.distributions == space for other in study.get_trials(deepcopy=False))
-        if is_whole and state == TrialState.COMPLETE and self.is_exhausted(study, space):
+        if not (space and state == TrialState.COMPLETE and self.is_exhausted(study, space)):
+            return
+        if all(other.distributions == space for other in study.get_trials(deepcopy=False)):
             with suppress(RuntimeError):  # only a running `optimize` can be stopped
                 study.stop()

@@ -64,32 +64,34 @@ class TrialRunner:
     stopper: StopperChoice
     last_error: Exception | None = None
 
-    def run(self, trial: optuna.Trial) -> None:
-        """Go on from the folds that the trial has, and tell the study how it ended."""
+    def run(self, trial: optuna.Trial) -> float:
+        """Go on from the folds that the trial has, and tell the study. Returns the loss; infinite unless complete."""
         study, folds = trial.study, folds_of(trial)
         while len(folds) < self.n_folds and not (folds and folds[-1].stopped_by in _HOPELESS):
-            stopper = _stopper_for(self.stopper, study, len(folds))
             try:
-                folds.append(self._fold(trial, folds, stopper))
+                folds.append(self._fold(trial, folds))
             except optuna.TrialPruned:
                 study.tell(trial, state=TrialState.PRUNED)
-                return
+                return math.inf
             except optuna.exceptions.OptunaError:  # the storage is at fault, not this point
                 raise
             except Exception as error:
                 self.last_error = error
                 fail(trial, f"{type(error).__name__}: {error}")
-                return
+                return math.inf
             trial.set_user_attr("folds", [asdict(fold) for fold in folds])
         if folds[-1].stopped_by in _HOPELESS:
             study.tell(trial, state=TrialState.PRUNED)
-        else:
-            study.tell(trial, fmean(fold.loss for fold in folds))
+            return math.inf
+        loss = fmean(fold.loss for fold in folds)
+        study.tell(trial, loss)
+        return loss
 
-    def _fold(self, trial: optuna.Trial, earlier: list[Fold], stopper: LCModelStopper | None) -> Fold:
+    def _fold(self, trial: optuna.Trial, earlier: list[Fold]) -> Fold:
         losses = self.objective(len(earlier))
         if not isinstance(losses, (Iterator, list)):
             return Fold(_finite_loss(losses))
+        stopper = _stopper_for(self.stopper, trial.study, len(earlier))
         fold, first_step = Fold(math.nan), 1 + sum(len(fold.curve) for fold in earlier)
         reported = set(trial.study.get_trials(deepcopy=False)[trial.number].intermediate_values)
         shift, slack = self._effect_of_later_folds(trial.study, len(earlier))
