@@ -21,7 +21,8 @@ _FIRST_POOL, _POOL_GROWTH, _COMPILED_POOL, _POOL = 2.0, 0.5, 5.0, 3.0
 # Of q, on a compiled potential. Others get all q, which keeps workers or a device busy.
 _COMPILED_PICKS = 3 / 8
 _STALLED_AFTER = 80  # waves without a gain; the GP's favourites are then in doubt, and all q are picked
-_COMPILED_DISTURBANCES, _DISTURBANCES = 1, 3  # real materials are less like the pair model
+# Real materials are less like the pair model. They get more than one disturbance, and all of them once gains stop.
+_DISTURBANCES, _ALL_DISTURBANCES_AFTER = 3, 8
 _PARENT_TEMPERATURE = 0.8
 _PARENT_FATIGUE = 0.7  # a parent's weight falls as this power of its number of children
 _SHUFFLE_AFTER, _SHUFFLE_SHARE = 2, 0.5  # waves without a gain, and the share of waves from then on
@@ -111,9 +112,7 @@ class Search:
         wave, shortfall = self._regrow(rng)
         # Long descents lead, so that workers finish together: growth without symmetry takes longer.
         wave.proposals.sort(key=lambda proposal: proposal.kind)
-        count = _COMPILED_DISTURBANCES if self.terrain.is_compiled else _DISTURBANCES
-        if self.steering is not None:
-            count = max(rng.binomial(count, self.steering.disturbance_share()), 0 if self.terrain.is_compiled else 1)
+        count = self._count_disturbances(rng)
         # Disturbances also fill the wave when regrowth runs out of new structures.
         parents = self._draw_parents(count + shortfall, rng)
         disturbed = [Proposal(moves.disturb(self.parents[key].positions, rng), "disturbed") for key in parents]
@@ -121,6 +120,14 @@ class Search:
         carried = [Proposal(task.positions, task.kind) for task in self.ahead]
         wave.proposals[:0] = [*carried, *self._walks(rng), *disturbed[count:]]
         return wave
+
+    def _count_disturbances(self, rng: np.random.Generator) -> int:
+        share = 1.0 if self.steering is None else self.steering.disturbance_share()
+        if self.terrain.is_compiled:
+            return int(rng.random() < share)
+        if self.waves_without_gain >= _ALL_DISTURBANCES_AFTER:
+            return _DISTURBANCES
+        return max(int(rng.binomial(_DISTURBANCES, share)), 1)
 
     def _walks(self, rng: np.random.Generator) -> list[Proposal]:
         """Among the chemical orderings of an alloy, or else among the surfaces of the best isomers."""
