@@ -10,6 +10,7 @@ from torch import Tensor
 
 from funnel_bo.potentials.adapt import as_potential
 from funnel_bo.potentials.base import Potential
+from funnel_bo.potentials.calculator import CalculatorPotential
 from funnel_bo.tensors import as_float64
 
 
@@ -27,7 +28,7 @@ class Problem:
 
     def target(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         self.evaluations += len(positions)
-        if hasattr(self.potential, "calculator") and hasattr(self.potential, "atoms"):
+        if isinstance(self.potential, CalculatorPotential):
             energy, gradient = (torch.stack(part) for part in zip(*map(self._guarded, positions), strict=True))
         elif self.has_atoms:
             energy, gradient = self.potential.energy_and_gradient(positions)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
+from ase.calculators.calculator import Calculator
 
 from funnel_bo.potentials.base import HostPotential
 
@@ -29,6 +30,13 @@ class Factory:
             raise ValueError(f"cannot build the potential {self.target!r} from {self.arguments}: {error}") from error
 
 
+def _caches_as_ase_does(calculator: Any) -> bool:
+    methods = ("get_forces", "get_property", "check_state")
+    return isinstance(calculator, Calculator) and all(
+        getattr(getattr(calculator, name), "__func__", None) is getattr(Calculator, name) for name in methods
+    )
+
+
 class CalculatorPotential(HostPotential):
     """``calculator`` on copies of ``atoms``, whose cell, charges, magnetic moments and info pass through."""
 
@@ -36,6 +44,7 @@ class CalculatorPotential(HostPotential):
         if atoms.constraints:
             raise ValueError(f"constraints are not supported, got {atoms.constraints}; remove them from the atoms")
         self.calculator, self.atoms = calculator, atoms.copy()
+        self._last_seen: Atoms | None = None  # the calculator's own copy of the atoms of our last call
 
     @property
     def name(self) -> str:
@@ -56,12 +65,26 @@ class CalculatorPotential(HostPotential):
             self.atoms.positions = structure
             try:
                 # Forces first: a calculator asked for the energy alone may have to run twice.
-                gradient[index] = -self.calculator.get_forces(self.atoms)
+                gradient[index] = -self._forces()
                 energy[index] = self._energy()
             except BaseException:
                 self.reset()
                 raise
         return energy, gradient
+
+    def _forces(self) -> np.ndarray:
+        """Only the positions change between our calls. ASE takes 8% of an EMT call to find that out, so tell it."""
+        calculator = self.calculator
+        if not _caches_as_ase_does(calculator):
+            return calculator.get_forces(self.atoms)
+        if self._last_seen is not None and calculator.atoms is self._last_seen:
+            calculator.atoms, calculator.results = None, {}  # as `get_property` does
+            calculator.calculate(self.atoms, ["forces"], ["positions"])
+            forces = calculator.results["forces"]
+        else:
+            forces = calculator.get_forces(self.atoms)
+        self._last_seen = calculator.atoms
+        return forces
 
     def _energy(self) -> float:
         """The free energy if there is one: with smeared electrons, the forces are its derivative."""

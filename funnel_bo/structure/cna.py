@@ -72,9 +72,13 @@ def _label(points: np.ndarray, neighbours: np.ndarray, labels: np.ndarray) -> No
 
 def cna_labels(positions: Any) -> np.ndarray:
     """Each atom's index into `CNA_NAMES`. An ``ase.Atoms`` may be given, and its periodic cell is honoured."""
-    points, neighbours = nearest(positions, 12)
+    return label_shells(*nearest(positions, 12))
+
+
+def label_shells(points: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
+    """From what `nearest` gives, with twelve neighbours or more."""
     labels = np.full(len(neighbours), OTHER)
-    if neighbours.shape[1] == 12:
+    if neighbours.shape[1] >= 12:
         _label(points, neighbours, labels)
     return labels
 

@@ -17,7 +17,7 @@ from funnel_bo.compiled import helper, jit
 from funnel_bo.structure.neighbours import nearest, shares
 
 PTM_NAMES = ("fcc", "hcp", "bcc", "ico", "other")
-_OTHER, _LARGEST_SHELL = 4, 14
+_OTHER, LARGEST_SHELL = 4, 14
 
 
 def _templates() -> list[np.ndarray]:
@@ -56,7 +56,7 @@ def _poses() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         directions = template / np.linalg.norm(template, axis=1, keepdims=True)
         for first, second in itertools.permutations(range(len(template)), 2):
             if directions[first] @ directions[second] > 0.3:
-                pose = np.zeros((_LARGEST_SHELL, 3))
+                pose = np.zeros((LARGEST_SHELL, 3))
                 _align(template, first, second, pose)
                 poses.setdefault(frozenset(map(tuple, pose.round(5))), (pose, len(template), label))
     vectors, sizes, labels = (np.array(column) for column in zip(*poses.values(), strict=True))
@@ -136,8 +136,12 @@ def ptm_labels(positions: Any, cutoff: float = 0.1) -> tuple[np.ndarray, np.ndar
 
     An ``ase.Atoms`` may be given, and its periodic cell is honoured.
     """
+    return match_shells(*nearest(positions, LARGEST_SHELL), cutoff)
+
+
+def match_shells(points: np.ndarray, neighbours: np.ndarray, cutoff: float) -> tuple[np.ndarray, np.ndarray]:
+    """From what `nearest` gives, with `LARGEST_SHELL` neighbours."""
     cutoff = checks.positive("cutoff", cutoff)
-    points, neighbours = nearest(positions, _LARGEST_SHELL)
     poses, sizes, labels = _poses()
     best, rmsd = np.zeros(len(neighbours), np.int64), np.full(len(neighbours), np.inf)
     if neighbours.shape[1] >= 12:

@@ -74,6 +74,28 @@ def test_torch_functions_of_a_batch_or_of_one_structure(energy, count):
             )
 
 
+def test_a_calculator_is_told_the_changes_that_ase_would_find():
+    class Listening(EMT):
+        def calculate(self, atoms, properties, system_changes):
+            heard.append(sorted(system_changes))
+            super().calculate(atoms, properties, system_changes)
+
+    def forces_by(ask):
+        calculator = Listening()
+        forces = ask(calculator)
+        first = [forces(structure) for structure in structures[:3]]
+        calculator.get_forces(Atoms("Ag13", structures[0]))  # someone else uses it meanwhile
+        return [*first, *map(forces, structures[3:])]
+
+    def ours(calculator):
+        potential = as_potential(calculator, Atoms("Cu6Au7"))
+        return lambda structure: -potential.evaluate(structure[None])[1][0]
+
+    heard, structures = [], shaken(2, 2.7, count=5)
+    expected = forces_by(lambda calculator: lambda structure: calculator.get_forces(Atoms("Cu6Au7", structure)))
+    assert np.array_equal(forces_by(ours), expected) and heard[:6] == heard[6:]
+
+
 def test_a_calculator_gives_ases_own_numbers():
     atoms = Atoms("Cu6Au7", shaken(2, 2.7)[0], calculator=EMT())
     energy, gradient = as_potential(EMT(), atoms).energy_and_gradient(atoms.positions)
