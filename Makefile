@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test lint install clean
 
 demo: install
 	$(BIN)/funnel-bo search 75
@@ -15,6 +15,10 @@ lint: install
 	$(BIN)/mypy
 
 install: .venv/installed
+
+# Drops the compiled code, which numba keeps even when a function that it calls has changed.
+clean:
+	find funnel_bo -name '*.nb[ic]' -delete
 
 # torch goes first and alone, so that nothing else picks its version.
 .venv/installed: requirements.lock pyproject.toml

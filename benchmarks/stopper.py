@@ -129,7 +129,7 @@ def deephyper_decision(points, steps):
     from deephyper.stopper import LCModelStopper as Theirs
 
     stopper = Theirs(steps, early_stopping_patience=steps)
-    RunningJob(stopper=stopper)
+    stopper.job = RunningJob(stopper=stopper)
     for step, value in enumerate(noisy_curve(0.92, steps, 1)[:points], 1):
         stopper.observe(step, float(value))
 

@@ -1,7 +1,9 @@
 """How this package compiles with numba, and the small pieces that all compiled code shares."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import numba
@@ -20,7 +22,18 @@ _LANES = 8
 
 def jit(function: Function) -> Function:
     """Compile on first use, cache on disk, and release the GIL."""
-    return cast(Function, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+    try:
+        return cast(Function, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+    except RuntimeError:  # numba may write neither beside the source nor in the user's cache
+        _warn_of_no_cache()
+        return cast(Function, numba.njit(nogil=True, **_OPTIONS)(function))
+
+
+@cache
+def _warn_of_no_cache() -> None:
+    logging.getLogger(__name__).warning(
+        "compiled code cannot be kept, so every run will compile again; set NUMBA_CACHE_DIR to a writable folder"
+    )
 
 
 def helper(function: Function) -> Function:

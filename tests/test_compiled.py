@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from numba.core.caching import _CacheLocator
 
 from funnel_bo.compiled import dot, jit
 
@@ -27,3 +28,11 @@ def test_compiled_arithmetic_is_not_reordered():
     """Reordering would let cached and freshly compiled code, and so two workers, round differently."""
     values = np.random.default_rng(0).normal(size=1000) * 10.0 ** np.linspace(-8, 8, 1000)[::-1]
     assert jit(sum_in_order)(values) == sum_in_order(values)
+
+
+def test_code_still_runs_where_no_folder_is_writable(monkeypatch, caplog):
+    def refuse(_):
+        raise PermissionError
+
+    monkeypatch.setattr(_CacheLocator, "ensure_cache_path", refuse)
+    assert jit(sum_in_order)(np.arange(4.0)) == 6 and "NUMBA_CACHE_DIR" in caplog.text

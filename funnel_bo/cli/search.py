@@ -102,7 +102,7 @@ def search(
     seed: Annotated[int | None, Option(help="[default: 0]")] = None,
     policy: Annotated[str | None, Option(help=f"{', '.join(POLICIES)}. [default: gibbon]")] = None,
     stop_at: Annotated[float | None, Option(help="End the run on reaching this energy.")] = None,
-    q: Annotated[int | None, Option("-q", "--q", help="Proposals relaxed in each wave. [default: 8]")] = None,
+    q: Annotated[int | None, Option("-q", "--q", help="The size of a wave. [default: 8]")] = None,
     workers: Annotated[int | None, Option(help="Threads, or processes for a calculator. [default: 1]")] = None,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Use this Dask scheduler's workers.")] = None,
     start: Annotated[

@@ -11,7 +11,6 @@ from ase import Atoms
 from torch import Tensor
 
 from funnel_bo import checks, storage
-from funnel_bo.hmc.rigid import pyro_potential
 from funnel_bo.potentials.base import Potential, as_positions
 from funnel_bo.rff import training
 from funnel_bo.rff.calculator import RFFCalculator
@@ -19,6 +18,7 @@ from funnel_bo.rff.exact import InverseDistanceKernel
 from funnel_bo.rff.features import Features
 from funnel_bo.rff.frames import Frames, check_atoms, frozen_mask
 from funnel_bo.rff.pairs import Pairs, pair_images, pair_list
+from funnel_bo.rff.pinning import pyro_potential
 from funnel_bo.rff.predictor import Predictor
 from funnel_bo.rff.regression import Regression, variance_factor
 from funnel_bo.rff.symmetry import find_permutations

@@ -68,7 +68,7 @@ def find_minimum(
         budget: the most calls of the potential. Only converging the best structure may exceed it.
         policy: how proposals are picked: gibbon, ei, mes or mean; uniform is the control, with no GP.
         stop_at: an energy that ends the run when it is reached. It does not steer.
-        q: proposals relaxed in each wave. A wave can keep about q workers busy.
+        q: the most regrown proposals relaxed in a wave. A wave can keep about q workers busy.
         workers: a number of threads or processes, or any executor. It does not change the result.
         start: structures to start from: files, run folders, atoms or positions. The default is random.
         out: a folder for the results and checkpoints.

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -69,19 +67,3 @@ def test_describe(command):
     (frame,) = json.loads(command("describe ico.xyz --json")[1])["frames"]
     assert (frame["ptm"]["ico"], frame["cna"]["five_fold"]) == (1 / 55, 12 / 55)
     assert "0.218" in command("describe ico.xyz")[1]
-
-
-@pytest.mark.parametrize(
-    ("code", "absent"),
-    [
-        ("from funnel_bo.cli import run; run(['search', '--help'])", "torch numpy numba"),
-        ("from funnel_bo import Coordinator, FunnelModelBatch", "numba ase gin optuna matplotlib"),
-        ("from funnel_bo.potentials import Potential, as_potential", "numba torch"),
-        ("from funnel_bo.hmc import sample; from funnel_bo.rff import RFFModel", "numba botorch"),
-        ("import funnel_bo.search.workers, funnel_bo.structure.files, funnel_bo.structure.ptm", "torch"),
-    ],
-)
-def test_each_user_pays_only_for_their_own_imports(code, absent):
-    check = f"{code}; import sys; sys.exit(' '.join(set({absent.split()}) & set(sys.modules)) or 0)"
-    finished = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stderr

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+from ase.cluster import Icosahedron
+from scipy.spatial.distance import pdist
+
+from funnel_bo.potentials import LennardJones
+from funnel_bo.search import find_minimum, moves
+from funnel_bo.search.steering import Steering, estimate_landing
+from funnel_bo.search.surface import rearrange_surface
+from funnel_bo.search.survey import Survey
+
+from clusters import LJ_MINIMA
+
+MACKAY = Icosahedron("Cu", 3, latticeconstant=2**0.5).positions
+
+
+def test_steering_beats_its_control():
+    """The benchmark's ratio is 2.05 over 256 seeds, and 24 seeds carry an error of about 20%."""
+
+    def cost(policy):
+        runs = [find_minimum(LennardJones(), 38, 20_000, seed, policy, LJ_MINIMA[38]) for seed in range(500, 524)]
+        return sum(run.charged for run in runs)
+
+    assert cost("uniform") > 1.3 * cost("gibbon")
+
+
+def test_a_compact_proposal_is_expected_to_land_lower():
+    loose = moves.random_cluster(55, np.random.default_rng(0))
+    assert estimate_landing(MACKAY, Survey.of(MACKAY))[0] < estimate_landing(loose, Survey.of(loose))[0] - 10
+
+
+def test_picked_symmetries_gain_and_none_dies_out():
+    steering = Steering("gibbon", 1.0, seed=0)
+    assert steering.symmetry_shares() == pytest.approx(moves.SYMMETRY_SHARES)
+    for _ in range(200):
+        steering.start_tallying(range(6))
+        steering.tally(2, 0.0)
+    shares = steering.symmetry_shares()
+    assert shares.sum() == pytest.approx(1) and shares.argmax() == 2 and (shares > 0.3 * moves.SYMMETRY_SHARES).all()
+
+
+@pytest.mark.parametrize(("regrown", "disturbed", "share"), [(1.0, 0.0, 0.1), (0.0, 1.0, 1.0)])
+def test_disturbances_follow_what_they_find(regrown, disturbed, share):
+    steering = Steering("gibbon", 1.0, seed=0)
+    for _ in range(100):
+        steering.tally(0, regrown)
+        steering.tally(None, disturbed)
+    assert steering.disturbance_share() == share
+
+
+def test_shuffles_give_other_surfaces_that_are_about_as_good():
+    rng = np.random.default_rng(0)
+    start = rearrange_surface(MACKAY[np.argsort(np.linalg.norm(MACKAY - MACKAY[0], axis=1))[:48]], rng)[0]
+    shuffled = [rearrange_surface(start, rng, shuffle=True)[0] for _ in range(20)]
+    assert len({pdist(positions).sum().round(6) for positions in shuffled}) > 1
+    assert all(abs((pdist(positions) < 1.22).sum() - (pdist(start) < 1.22).sum()) <= 2 for positions in shuffled)

@@ -1,0 +1,72 @@
+"""Imports point one way, as docs/architecture.md says."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[1] / "funnel_bo"
+SHARED = {"checks", "compiled", "lazy", "optimise", "policies", "storage", "tensors", "__version__"}
+SURROGATE = {"gp", "acquisition", "model"}
+MAY_IMPORT = {
+    "gp": set(),
+    "acquisition": {"gp"},
+    "model": SURROGATE,
+    "model_batch": SURROGATE,
+    "suggestion": SURROGATE | {"coordinator"},
+    "archive": {"gp"},
+    "coordinator": SURROGATE | {"archive"},
+    "structure": set(),
+    "potentials": {"structure"},
+    "search": {"coordinator", "structure", "potentials"},
+    "rff": {"structure", "potentials"},
+    "hmc": {"structure", "potentials"},
+    "stopping": set(),
+    "tuning": {"stopping"},
+    **{name: set() for name in SHARED},
+}
+ATOMISTIC = {"structure", "potentials", "search", "rff", "hmc"}
+ONLY_IN = {
+    "gin": {"tuning"},
+    "optuna": {"tuning"},
+    "typer": set(),
+    "rich": set(),
+    "ase": ATOMISTIC,
+    "numba": {"compiled", "potentials"},
+}
+
+
+def imports_of(part):
+    """Every dotted name that a part imports, inside functions too."""
+    for file in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/*.py")]:
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.split(".") for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+
+
+@pytest.mark.parametrize("part", sorted({path.stem for path in PACKAGE.glob("[a-z]*")} - {"cli", "py"}))
+def test_imports_point_one_way(part):
+    names = list(imports_of(part))
+    assert {name[1] for name in names if name[0] == "funnel_bo"} <= MAY_IMPORT[part] | SHARED | {part}
+    assert not {name[0] for name in names if part not in ONLY_IN.get(name[0], {part})}
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("from funnel_bo.cli import run; run(['search', '--help'])", "torch numpy numba"),
+        ("from funnel_bo import Coordinator, FunnelModelBatch", "numba ase gin optuna matplotlib"),
+        ("from funnel_bo.potentials import Potential, as_potential", "numba torch"),
+        ("from funnel_bo.hmc import sample; from funnel_bo.rff import RFFModel", "numba botorch"),
+        ("from funnel_bo.stopping import LCModelStopper", "numba botorch gin optuna"),
+        ("import funnel_bo.search.workers, funnel_bo.structure.files, funnel_bo.structure.ptm", "torch"),
+    ],
+)
+def test_each_user_pays_only_for_their_own_imports(code, absent):
+    check = f"{code}; import sys; sys.exit(' '.join(set({absent.split()}) & set(sys.modules)) or 0)"
+    finished = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
