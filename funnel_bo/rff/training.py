@@ -85,7 +85,8 @@ def train_features(
         torch.nn.utils.clip_grad_norm_([frequencies, phases], 1.0)
         rate = _RATE * min((step + 1) / (_WARM_UP * steps), 0.5 + 0.5 * math.cos(math.pi * step / steps))
         optimiser.param_groups[0]["lr"] = rate
-        optimiser.step()
+        with torch.device("cpu"):  # torch 2.11 would put Adam's step count on the default device
+            optimiser.step()
         with torch.no_grad():
             frequencies.copy_(torch.nn.functional.softshrink(frequencies, shrinkage * rate))
         if progress is not None:
