@@ -1,6 +1,5 @@
 """A free molecule's drift and rotation: noticing them, removing them from samples, and confining a cluster."""
 
-
 import torch
 from torch import Tensor
 

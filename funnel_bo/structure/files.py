@@ -2,8 +2,9 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 
 import ase.io
@@ -13,6 +14,7 @@ from ase.data import atomic_numbers, chemical_symbols
 from ase.io.formats import UnknownFileTypeError, filetype, ioformats
 
 from funnel_bo import storage
+from funnel_bo.structure.neighbours import MAX_ATOMS
 
 MAX_BYTES = 2**31
 _XYZ_SUFFIXES = (".xyz", ".extxyz", ".txt", ".dat", ".csv", ".tsv", ".coords")
@@ -93,32 +95,30 @@ def _extended_frame(comment: str, lines: list[_Line]) -> Atoms:
     return atoms
 
 
-def _xyz_frames(text: str) -> Iterator[Atoms]:
-    lines = list(enumerate(text.split("\n"), 1))
-    filled = [line for line in lines if line[1].strip(" \t,;")]
+def _xyz_frames(lines: Iterable[str]) -> Iterator[Atoms]:
+    """Only one frame's text is held at a time."""
+    filled = ((number, line.rstrip("\n")) for number, line in enumerate(lines, 1) if line.strip(" \t,;\n"))
     # Anything above the first count or atom is a title.
-    at = next((k for k, (_, line) in enumerate(filled) if _count(line) is not None or _atom(line)), len(filled))
-    if at < len(filled) and _count(filled[at][1]) is None:
-        yield _frame([line for line in filled[at:] if not line[1].lstrip().startswith("#")], counted=False)
+    ahead = list(islice(dropwhile(lambda line: _count(line[1]) is None and not _atom(line[1]), filled), 1))
+    if ahead and _count(ahead[0][1]) is None:
+        yield _frame([line for line in chain(ahead, filled) if not line[1].lstrip().startswith("#")], counted=False)
         return
-    while at < len(filled):
-        number, line = filled[at]
-        at += 1
+    while ahead := ahead or list(islice(filled, 1)):
+        number, line = ahead.pop(0)
         if line.lstrip().startswith("#"):
             continue
-        if not (count := _count(line)):
-            raise ValueError(f"line {number} should hold a number of atoms, but is {line.strip()[:60]!r}")
-        comment = filled[at][1] if at < len(filled) else ""
+        if not (count := _count(line)) or count > MAX_ATOMS:
+            raise ValueError(
+                f"line {number} should hold a number of atoms, up to {MAX_ATOMS:,}, but is {line.strip()[:60]!r}"
+            )
+        ahead += islice(filled, count + 1)
+        comment, following = (ahead[index][1] if index < len(ahead) else "" for index in (0, count))
         # The comment may be blank or left out. One that looks like an atom shows by leaving a line over.
-        following = filled[at + count][1] if at + count < len(filled) else ""
-        if _atom(comment) is None or (filled[at][0] == number + 1 and _atom(following) is not None):
-            at += 1
-        else:
-            comment = ""
-        body = filled[at : at + count]
+        has_comment = _atom(comment) is None or (ahead[0][0] == number + 1 and _atom(following) is not None)
+        comment, start = (comment, 1) if has_comment else ("", 0)
+        body, ahead = ahead[start : start + count], ahead[start + count :]
         if len(body) < count:
             raise ValueError(f"line {number} announces {count:,} atoms, but only {len(body):,} lines follow")
-        at += count
         is_extended = re.search(r"(?i)^\s*[\w-]+\s*=|\b(properties|lattice)\s*=", comment)
         yield _extended_frame(comment, body) if is_extended else _frame(body, counted=True)
 
@@ -132,7 +132,8 @@ def _read(path: Path) -> list[Atoms]:
         kind = "extxyz"
     is_xyz = kind == "extxyz" and path.suffix not in (".gz", ".bz2", ".xz")
     if is_xyz or kind not in ioformats or path.suffix.lower() in _XYZ_SUFFIXES:
-        return list(_xyz_frames(path.read_text(encoding="utf-8-sig", errors="replace")))
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            return list(_xyz_frames(file))
     try:
         return list(ase.io.iread(path, ":", kind, do_not_split_by_at_sign=True))
     except Exception as error:  # ASE's many readers raise many kinds

@@ -15,6 +15,7 @@ _CLIMBERS, _NEIGHBOURS = 8, 24
 _RADII = np.geomspace(0.25, 0.002, 10)
 _GUESS_VAR = 0.02  # of a stopped or failed trial's value, standardised
 _OUTLIER = 2.0
+_MOST_MODELLED = 600
 
 
 def _is_new(rows: np.ndarray, tried: np.ndarray) -> np.ndarray:
@@ -66,16 +67,26 @@ def _climb(
     return rows[scores.argmax()]
 
 
+def _worth_modelling(losses: np.ndarray) -> np.ndarray:
+    """The running trials, the best, and an even sample of the rest, so that a long study stays quick."""
+    order, half = np.argsort(np.where(np.isnan(losses), -np.inf, losses), kind="stable"), _MOST_MODELLED // 2
+    if len(order) > _MOST_MODELLED:
+        order = np.append(order[:half], order[np.linspace(half, len(order) - 1, half).astype(int)])
+    return np.union1d(order, np.where(np.isfinite(losses), losses, np.inf).argmin())
+
+
 def most_promising(
     cube: Cube, tried: np.ndarray, losses: np.ndarray, is_guess: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
     """``losses`` is NaN where a trial is still running, and infinite where it failed."""
+    modelled = _worth_modelling(losses)
+    points, losses, is_guess = tried[modelled], losses[modelled], is_guess[modelled]
     known, finite = ~np.isnan(losses), np.isfinite(losses)
     values = np.zeros(len(losses))
     values[finite] = standardised(losses[finite])
     values[known & ~finite] = values[finite].max() + 0.5
     with torch.no_grad():
-        x, y, extra_var = (torch.from_numpy(array) for array in (tried, values, _GUESS_VAR * is_guess))
+        x, y, extra_var = (torch.from_numpy(array) for array in (points, values, _GUESS_VAR * is_guess))
         data = x[known], y[known], extra_var[known]
         model = CubeGP(fit_kernel(*data, torch.from_numpy(cube.is_ordered)), *data)
         believed = model.posterior(x[:, None]).mean.flatten()
@@ -90,4 +101,4 @@ def most_promising(
         if cube.size <= _ENUMERATED + len(tried):
             rows = cube.all_points()
             return rows[score(rows).argmax()]
-        return _climb(cube, score, tried[known][np.argsort(values[known], kind="stable")[:3]], rng)
+        return _climb(cube, score, points[known][np.argsort(values[known], kind="stable")[:3]], rng)

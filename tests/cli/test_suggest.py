@@ -84,6 +84,7 @@ def test_one_absurd_energy_does_not_set_the_scale(command):
     [
         ("a,b,E\n1,2,3\n", "", "no header with the columns energy"),
         ("a,b,energy\n", "", "no row"),
+        ("a,b,energy\n1,2,\n", "", "see the column 'energy'"),
         ("a,b,energy\n1,x,3\n1,2,3\n", "", "line 2: 'x' in column 'b'"),
         ("a,b,energy\n1,2,3,5\n", "", "line 2: 4 values under 3"),
         ("a,a,energy\n1,2,3\n", "", "2 columns named 'a'"),

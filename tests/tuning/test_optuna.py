@@ -119,3 +119,11 @@ def test_the_pruner_alone(sign, first):
     # The fourth converges at once, but is the best; the fifth is then hopeless.
     assert [len(trial.intermediate_values) for trial in study.trials] == [30, 4, 30, 30, 4]
     assert study.best_trial.number == 3
+
+
+def test_a_study_too_long_to_model_whole_still_homes_in():
+    space, study = dict.fromkeys("abc", FloatDistribution(0, 1)), optuna.create_study(sampler=LogEISampler())
+    for x in np.random.default_rng(1).random((900, 3)):
+        params = dict(zip(space, x, strict=True))
+        study.add_trial(optuna.create_trial(params=params, distributions=space, value=((x - 0.3) ** 2).sum()))
+    assert sum((value - 0.3) ** 2 for value in study.ask(space).params.values()) < study.best_value
