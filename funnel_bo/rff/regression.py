@@ -72,7 +72,8 @@ class Regression:
     @cached_property
     def weights(self) -> Tensor:
         centred = self.moments[0] - self.energy_sum / self.count * self.moments[1]
-        return torch.cholesky_solve(centred[:, None], self.lower)[:, 0]
+        # cholesky_solve would copy the factor.
+        return torch.linalg.solve_triangular(self.lower.mT, self.whiten(centred[None]).mT, upper=True)[:, 0]
 
     def whiten(self, rows: Tensor) -> Tensor:
         """Rows whose Gram matrix is the latent posterior covariance."""

@@ -76,12 +76,13 @@ def train_features(
         batch = [part[order] for part in data]
         with torch.no_grad():
             regression = Regression.empty(features, NOISE_VAR, GRAD_NOISE_VAR, 0.0).add(features, *batch)
-            weights = regression.weights.float()
+            weights, offset = regression.weights.float(), regression.offset
+            del regression  # with many features, its matrices fill the memory
         optimiser.zero_grad()
         with torch.enable_grad():
             # The weights are optimal, so their own dependence on the frequencies drops out of the gradient.
             for part in zip(*(tensor.split(chunk) for tensor in batch), strict=True):
-                _misfit(features, weights, part[0], part[1], part[2] - regression.offset, part[3]).backward()
+                _misfit(features, weights, part[0], part[1], part[2] - offset, part[3]).backward()
         torch.nn.utils.clip_grad_norm_([frequencies, phases], 1.0)
         rate = _RATE * min((step + 1) / (_WARM_UP * steps), 0.5 + 0.5 * math.cos(math.pi * step / steps))
         optimiser.param_groups[0]["lr"] = rate

@@ -12,6 +12,7 @@ STIFFNESS = 1000.0  # eV
 _MARGIN = 0.05  # in log r
 _FRAMES_FOR_FULL_SLACK = 150
 _PROBES, _PROBE_STEPS, _RATTLE = 512, 120, 0.4
+_MOST_PAIRS_PROBED = 5_000  # over all permutations; beyond it, probing would take many minutes
 _HOLE = 0.05  # eV below the minimum that the tightest wall allows
 
 EnergyAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -50,9 +51,11 @@ def widest_safe_wall(
     rng: np.random.Generator,
 ) -> Tensor:
     """Limits with the most slack that opens no hole to relaxations from rattled frames."""
+    tightest = wall_limits(inverse, images)
+    if images.numel() > _MOST_PAIRS_PROBED:
+        return tightest
     starts = positions[rng.integers(len(positions), size=_PROBES).tolist()]
     starts[:, moving] += _RATTLE * standard_normal(rng, (_PROBES, len(moving), 3), starts.device)
-    tightest = wall_limits(inverse, images)
     floor = _deepest(with_wall(tightest), starts) - _HOLE
     for share in (1.0, 0.5):
         slack = share * min(_FRAMES_FOR_FULL_SLACK / len(positions), 1.0)
