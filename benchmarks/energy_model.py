@@ -11,6 +11,7 @@ acac_test_300K}.extxyz.
 import harness  # isort: skip
 
 import argparse
+import copy
 import resource
 import statistics
 import time
@@ -103,8 +104,10 @@ def speed(options):
     train, test = load(options.folder, "ethanol", "train")[:501], stacked(load(options.folder, "ethanol", "test"))
     model, peer = RFFModel.fit(train[:500]), sgdml_predictor(train)
     exact = ExactGP(InverseDistanceKernel().fit(train[:100]), train[:500])
+    single = copy.deepcopy(model).float()
     predictors = {
         "RFFModel.fit": lambda x: model.energy_and_gradient(x)[1],
+        "the same after .float()": lambda x: single.energy_and_gradient(x)[1],
         "sGDML": lambda x: -torch.from_numpy(peer.predict(x.flatten(1).numpy())[1]).view_as(x),
         "exact GP, contracted": lambda x: exact.energy_and_gradient(x)[1],
     }

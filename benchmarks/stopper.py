@@ -45,7 +45,8 @@ def trained_tasks():
 
 
 def replay_ours(curves):
-    """The steps spent, the curve chosen, and each forecast's (P(below best), was below, is a stop, in interval)."""
+    """The steps spent, the curve chosen, its value when it stopped, and each forecast's
+    (P(below best), was below, is a stop, in interval)."""
     stopper, steps, reported, forecasts = LCModelStopper(curves.shape[1]), 0, [], []
     for curve in curves:
         trial = stopper.next_trial()
@@ -61,7 +62,7 @@ def replay_ours(curves):
                 break
         steps += trial.step
         reported.append(trial.objective if np.isfinite(trial.objective) else -np.inf)
-    return steps, int(np.argmax(reported)), forecasts
+    return steps, int(np.argmax(reported)), max(reported), forecasts
 
 
 def replay_pruner(curves, pruner, name):
@@ -78,7 +79,7 @@ def replay_pruner(curves, pruner, name):
         return value
 
     study.optimize(objective, len(curves))
-    return steps, study.best_trial.number
+    return steps, study.best_trial.number, study.best_value
 
 
 def one_run(values, order):
@@ -86,10 +87,15 @@ def one_run(values, order):
     ends = np.where(np.isfinite(curves[:, -1]), curves[:, -1], -np.inf)
     *ours, forecasts = replay_ours(curves)
     results = [ours, *(replay_pruner(curves, make(curves.shape[1]), str(order)) for make in PRUNERS.values())]
-    return [(steps / curves.size, 1 + (ends > ends[chosen]).sum()) for steps, chosen in results], forecasts
+    scores = [
+        (steps / curves.size, 1 + (ends > ends[chosen]).sum(), 1 + (ends > value).sum())
+        for steps, chosen, value in results
+    ]
+    return scores, forecasts
 
 
 def replay(folder, orders):
+    print("Ranks are among the curves' ends: of the chosen curve's end, and (in brackets) of its value when stopped.\n")
     header("task", *(f"{rule}: steps, rank" for rule in ("ours", *PRUNERS)))
     tasks, forecasts = [], []
     with Pool(2) as pool:
@@ -97,10 +103,10 @@ def replay(folder, orders):
             runs = pool.starmap(one_run, [(values, order) for order in range(orders)])
             tasks.append([results for results, _ in runs])
             forecasts += [forecast for _, made in runs for forecast in made]
-            row(task, *(f"{share:.0%}, {rank:.2f}" for share, rank in np.mean(tasks[-1], 0)))
+            row(task, *("{:.0%}, {:.2f} ({:.2f})".format(*scores) for scores in np.mean(tasks[-1], 0)))
     by_order = np.mean(tasks, 0)
     pairs = zip(by_order.mean(0), by_order.std(0, ddof=1) / np.sqrt(orders), strict=True)
-    row("mean ± standard error", *(f"{m[0]:.1%} ±{e[0]:.1%}, {m[1]:.2f} ±{e[1]:.2f}" for m, e in pairs))
+    row("mean ± standard error", *(f"{m[0]:.1%} ±{e[0]:.1%}, {m[1]:.2f} ±{e[1]:.2f} ({m[2]:.2f})" for m, e in pairs))
     probability, below, stopped, inside = np.array(forecasts).T
     print()
     header("forecast P(ends below the best)", "decisions", "mean forecast", "share that did")

@@ -193,8 +193,9 @@ class RFFModel(torch.nn.Module, Potential):
         if state.familiar is not None:
             # Few witnesses give few energies but many gradients. So measure on the gradients how much the
             # familiar frames flatter the model, and correct the familiar frames' many energies by that.
+            # Energies are flattered a little less.
             flattered = _variance_factors(features, regression, pairs, state.familiar)
-            carried_over = flattered[0] * factors[1] / flattered[1]
+            carried_over = flattered[0] * (factors[1] / flattered[1]) ** 0.9
             factors = factors[0] ** 0.25 * carried_over**0.75, factors[1]
         self._install(replace(state, regression=regression, variance_factors=factors))
 
