@@ -21,7 +21,8 @@ from ase.calculators.emt import EMT
 from funnel_bo.potentials import Gupta, LennardJones, Morse, SuttonChen
 from funnel_bo.search import find_minimum
 
-# Energies from the Cambridge Cluster Database, and the lowest known for EMT: potential, composition, a hit.
+# Energies from the Cambridge Cluster Database, and the lowest that other methods reached for EMT:
+# potential, composition, a hit.
 PROBLEMS = {
     "lj38": (LennardJones(), 38, -173.928427 + 1e-3),
     "lj75": (LennardJones(), 75, -397.492331 + 1e-3),

@@ -10,7 +10,8 @@ import gin
 import numpy as np
 import pytest
 import torch
-from ase.io import write
+from ase.calculators.emt import EMT
+from ase.io import read, write
 
 from funnel_bo.cli import run
 
@@ -80,3 +81,10 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists()
         assert not anchor or f"## {anchor.replace('-', ' ')}\n" in target.read_text().lower()
+
+
+def test_the_published_alloy_has_its_stated_energy():
+    atoms = read(ROOT / "docs" / "Cu19Au19.xyz")
+    atoms.calc = EMT()
+    assert atoms.symbols.formula.count() == {"Au": 19, "Cu": 19} and np.abs(atoms.get_forces()).max() < 1e-3
+    assert atoms.get_potential_energy() == pytest.approx(14.6450, abs=5e-5)
