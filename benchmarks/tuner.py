@@ -62,6 +62,15 @@ def mixed(rate, depth, size, kind, flag):
     )
 
 
+def valley(rate, momentum):
+    """The loss after 30 steps of gradient descent. It diverges at high rates."""
+    x, step, curvature = np.ones(2), np.zeros(2), np.array([1, 20])
+    for _ in range(30):
+        step = momentum * step - rate * curvature * x
+        x = x + step
+    return curvature @ x**2
+
+
 def svm(C, gamma, kernel):
     x, y = DIGITS[0] / 16, DIGITS[1]
     return 1 - SVC(C=C, gamma=gamma, kernel=kernel).fit(x[:300], y[:300]).score(x[300:1000], y[300:1000])
@@ -80,6 +89,7 @@ TASKS = {
             "flag": [True, False],
         },
     ),
+    "valley": (valley, {"rate": (1e-3, 1.0, "log"), "momentum": (0.0, 0.9)}),
     "SVM": (svm, {"C": (1e-3, 1e3, "log"), "gamma": (1e-5, 10.0, "log"), "kernel": ["rbf", "poly", "sigmoid"]}),
     **{task: (partial(network_curve, task), NETWORK_SPACE) for task in NETWORK_TASKS},
 }

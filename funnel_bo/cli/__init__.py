@@ -61,7 +61,8 @@ def run(arguments: list[str]) -> int:
         is_usage = hasattr(error, "format_message")
         if not (is_usage or isinstance(error, (ValueError, TypeError, OSError))):
             raise
-        say("error: " + " ".join((error.format_message() if is_usage else str(error)).split()))  # type: ignore[attr-defined]
+        message = error.format_message() if is_usage else str(error)  # type: ignore[attr-defined]
+        say("error: " + " ".join(message.partition("In call to configurable")[0].split()))  # gin appends that
         return 2
     finally:
         logger.removeHandler(notes)

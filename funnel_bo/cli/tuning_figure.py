@@ -44,7 +44,8 @@ def _draw_parameter(axes: Any, name: str, trials: list[FrozenTrial], best: Froze
 
 
 def draw_trials(study: Study) -> Figure:
-    best, trials = study.best_trial, [trial for trial in study.trials if trial.value is not None]
+    # From a shared database, a trial can arrive with its value but still marked as running.
+    best, trials = study.best_trial, [t for t in study.get_trials(states=tuple(_STYLES)) if t.value is not None]
     n_panels = min(1 + bool(best.intermediate_values) + len(best.params), _MOST_PANELS)
     columns, rows = min(n_panels, _COLUMNS), math.ceil(n_panels / _COLUMNS)
     figure = Figure(figsize=(3.6 * columns, 2.9 * rows), layout="constrained")

@@ -1,10 +1,11 @@
 """Where a study is kept, and how workers that share it tell a running trial from an abandoned one."""
 
+import os
 import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,10 @@ class _Server(Checkpoint):
         self.url = url
 
     def open(self) -> BaseStorage:
+        for pause in (0.3, 1.0):
+            with suppress(Exception):  # workers that start together race to make the tables, and lose in many ways
+                return RDBStorage(self.url)
+            time.sleep(pause * (1 + os.getpid() % 7 / 7))
         try:
             return RDBStorage(self.url)
         except (SQLAlchemyError, ImportError) as error:

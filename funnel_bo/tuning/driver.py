@@ -133,12 +133,13 @@ def _quiet_optuna() -> Iterator[None]:
 
 def _check_same_problem(study: optuna.Study, now: dict[str, str]) -> None:
     """Losses from another space or another number of folds cannot be compared with new ones."""
+    is_new = not study.get_trials(deepcopy=False)  # asked first: another worker stores the problem before any trial
     stored = study.user_attrs
     if stored.get("format_version", 0) > storage.FORMAT_VERSION:
         raise ValueError(f"the checkpoint has format version {stored['format_version']}; upgrade funnel-bo to read it")
     rest = {statements.name_of(key): repr(value) for key, value in statements.bound().items() if _is_the_programs(key)}
     rest = {name: value for name, value in rest.items() if name not in now}
-    if not study.get_trials(deepcopy=False):
+    if is_new:
         for name, value in {"format_version": storage.FORMAT_VERSION, "space": now, "other_bindings": rest}.items():
             study.set_user_attr(name, value)
     elif changes := _changes(stored.get("space", {}), now):

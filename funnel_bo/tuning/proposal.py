@@ -14,7 +14,7 @@ _ENUMERATED, _SCATTERED = 4096, 768
 _CLIMBERS, _NEIGHBOURS = 8, 24
 _RADII = np.geomspace(0.25, 0.002, 10)
 _GUESS_VAR = 0.02  # of a stopped or failed trial's value, standardised
-_OUTLIER = 2.0
+_OUTLIER, _CEILING = 2.0, 2.0
 _MOST_MODELLED = 600
 
 
@@ -38,7 +38,9 @@ def standardised(losses: np.ndarray) -> np.ndarray:
     gaps = np.abs(losses - middle)
     reach = _OUTLIER * ((middle - losses.min()) or np.min(gaps[gaps > 0], initial=np.inf))
     if np.isfinite(reach):
-        losses = np.minimum(losses - middle, 0) / reach + np.log1p(np.maximum(losses - middle, 0) / reach)
+        # A logarithm alone would leave a loss of 1e18 forty times as far out as an ordinary poor one.
+        excess = _CEILING * np.tanh(np.log1p(np.maximum(losses - middle, 0) / reach) / _CEILING)
+        losses = np.minimum(losses - middle, 0) / reach + excess
     return (losses - losses.mean()) / (losses.std() or 1.0)
 
 

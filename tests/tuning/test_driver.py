@@ -81,6 +81,16 @@ def test_four_processes_share_one_study():
     assert f"Trial {min(trials, key=lambda trial: trial.value).number}," in Path("run/best.gin").read_text()
 
 
+def test_losing_the_race_to_make_a_servers_tables_is_no_error(monkeypatch):
+    def lose_once(url):
+        monkeypatch.setattr(checkpoint, "RDBStorage", optuna.storages.RDBStorage)
+        raise checkpoint.SQLAlchemyError("the type studydirection already exists")
+
+    monkeypatch.setattr(driver, "checkpoint_at", checkpoint._Server)
+    monkeypatch.setattr(checkpoint, "RDBStorage", lose_once)
+    assert len(tune_hyperparameters(bowl, "sqlite:///server.db", n_calls=1).trials) == 1
+
+
 def test_on_a_server_only_a_silent_trial_is_taken_over(monkeypatch):
     monkeypatch.setattr(driver, "checkpoint_at", checkpoint._Server)
     study = tune_hyperparameters(bowl, "sqlite:///server.db", n_calls=1)

@@ -127,3 +127,14 @@ def test_a_study_too_long_to_model_whole_still_homes_in():
         params = dict(zip(space, x, strict=True))
         study.add_trial(optuna.create_trial(params=params, distributions=space, value=((x - 0.3) ** 2).sum()))
     assert sum((value - 0.3) ** 2 for value in study.ask(space).params.values()) < study.best_value
+
+
+def test_diverged_trials_do_not_hide_the_minimum():
+    def objective(trial):
+        x, y = (trial.suggest_float(name, 0, 1) for name in "xy")
+        return 1e30 if x > 0.7 else (x - 0.3) ** 2 + (y - 0.6) ** 2
+
+    studies = [optuna.create_study(sampler=LogEISampler(seed=seed)) for seed in range(3)]
+    for study in studies:
+        study.optimize(objective, 20)
+    assert np.median([study.best_value for study in studies]) < 1e-3
