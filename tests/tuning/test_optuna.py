@@ -137,4 +137,4 @@ def test_diverged_trials_do_not_hide_the_minimum():
     studies = [optuna.create_study(sampler=LogEISampler(seed=seed)) for seed in range(3)]
     for study in studies:
         study.optimize(objective, 20)
-    assert np.median([study.best_value for study in studies]) < 1e-3
+    assert np.median([study.best_value for study in studies]) < 1e-5
