@@ -6,6 +6,7 @@ import time
 import numpy as np
 import torch
 from ase.calculators.calculator import Calculator, all_changes
+from ase.cluster import Icosahedron
 
 from funnel_bo.potentials import LennardJones
 
@@ -15,6 +16,7 @@ LJ_MINIMA = {
     10: -28.422532, 11: -32.765970, 12: -37.967600, 13: -44.326801, 19: -72.659782, 38: -173.928427,
     75: -397.492331,
 }  # fmt: skip
+MACKAY = Icosahedron("Cu", 3, latticeconstant=2**0.5).positions
 
 
 def torch_lennard_jones(positions):

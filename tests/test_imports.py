@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "acquisition": {"gp"},
     "model": SURROGATE,
     "model_batch": SURROGATE,
-    "suggestion": SURROGATE | {"coordinator"},
+    "suggestion": SURROGATE,
     "archive": {"gp"},
     "coordinator": SURROGATE | {"archive"},
     "structure": set(),

@@ -44,6 +44,7 @@ class CalculatorPotential(HostPotential):
         if atoms.constraints:
             raise ValueError(f"constraints are not supported, got {atoms.constraints}; remove them from the atoms")
         self.calculator, self.atoms = calculator, atoms.copy()
+        self._may_skip_check = _caches_as_ase_does(calculator)
         self._last_seen: Atoms | None = None  # the calculator's own copy of the atoms of our last call
 
     @property
@@ -75,7 +76,7 @@ class CalculatorPotential(HostPotential):
     def _forces(self) -> np.ndarray:
         """Only the positions change between our calls. ASE takes 8% of an EMT call to find that out, so tell it."""
         calculator = self.calculator
-        if not _caches_as_ase_does(calculator):
+        if not self._may_skip_check:
             return calculator.get_forces(self.atoms)
         if self._last_seen is not None and calculator.atoms is self._last_seen:
             calculator.atoms, calculator.results = None, {}  # as `get_property` does

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from ase.cluster import Decahedron, Icosahedron
+from ase.cluster import Decahedron
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import pdist
@@ -11,7 +11,8 @@ from funnel_bo.search.surface import rearrange_surface
 from funnel_bo.search.survey import ENVIRONMENTS, SIGNATURES, Survey, is_whole
 from funnel_bo.structure import cna_fractions
 
-MACKAY = Icosahedron("Cu", 3, latticeconstant=2**0.5).positions
+from clusters import MACKAY
+
 MARKS = Decahedron("Cu", 2, 2, 1, latticeconstant=2**0.5).positions
 
 

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from ase.cluster import Icosahedron
 from scipy.spatial.distance import pdist
 
 from funnel_bo.potentials import LennardJones
@@ -9,9 +8,7 @@ from funnel_bo.search.steering import Steering, estimate_landing
 from funnel_bo.search.surface import rearrange_surface
 from funnel_bo.search.survey import Survey
 
-from clusters import LJ_MINIMA
-
-MACKAY = Icosahedron("Cu", 3, latticeconstant=2**0.5).positions
+from clusters import LJ_MINIMA, MACKAY
 
 
 def test_steering_beats_its_control():
