@@ -8,39 +8,40 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "funnel_bo"
-SHARED = {"checks", "compiled", "lazy", "optimise", "policies", "storage", "tensors", "__version__"}
-SURROGATE = {"gp", "acquisition", "model"}
+SHARED = {"_support", "__version__"}
+GEOMETRY = {"structure", "potentials", "relax"}
 MAY_IMPORT = {
+    "_support": set(),
     "gp": set(),
     "acquisition": {"gp"},
-    "model": SURROGATE,
-    "model_batch": SURROGATE,
-    "suggestion": SURROGATE,
-    "archive": {"gp"},
-    "coordinator": SURROGATE | {"archive"},
+    "surrogate": {"gp", "acquisition"},
+    "coordination": {"gp", "acquisition", "surrogate"},
     "structure": set(),
     "potentials": {"structure"},
-    "search": {"coordinator", "structure", "potentials"},
+    "relax": {"structure", "potentials"},
     "rff": {"structure", "potentials"},
     "hmc": {"structure", "potentials"},
+    "system": {"structure"},
+    "moves": {"structure", "system"},
+    "search": GEOMETRY | {"coordination", "rff", "system", "moves"},
+    "runs": GEOMETRY | {"rff", "system", "moves", "search"},
     "stopping": set(),
     "tuning": {"stopping"},
-    **{name: set() for name in SHARED},
 }
-ATOMISTIC = {"structure", "potentials", "search", "rff", "hmc"}
+ATOMISTIC = GEOMETRY | {"rff", "hmc", "system", "moves", "search", "runs"}
 ONLY_IN = {
     "gin": {"tuning"},
     "optuna": {"tuning"},
     "typer": set(),
     "rich": set(),
     "ase": ATOMISTIC,
-    "numba": {"compiled", "potentials"},
+    "numba": {"_support", "potentials"},
 }
 
 
 def imports_of(part):
     """Every dotted name that a part imports, inside functions too."""
-    for file in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/*.py")]:
+    for file in PACKAGE.glob(f"{part}/**/*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name.split(".") for alias in node.names)
@@ -48,7 +49,7 @@ def imports_of(part):
                 yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
 
 
-@pytest.mark.parametrize("part", sorted({path.stem for path in PACKAGE.glob("[a-z]*")} - {"cli", "py"}))
+@pytest.mark.parametrize("part", sorted({path.parent.name for path in PACKAGE.glob("*/__init__.py")} - {"cli"}))
 def test_imports_point_one_way(part):
     names = list(imports_of(part))
     assert {name[1] for name in names if name[0] == "funnel_bo"} <= MAY_IMPORT[part] | SHARED | {part}

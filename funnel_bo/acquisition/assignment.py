@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funnel_bo._support.tensors import moved
 from funnel_bo.acquisition import greedy
 from funnel_bo.acquisition.belief import Belief
 from funnel_bo.acquisition.minima import joint_minima
 from funnel_bo.acquisition.table import Table, distinct_rows
 from funnel_bo.gp.posterior import Posterior
-from funnel_bo.tensors import moved
 
 
 @dataclass(frozen=True)

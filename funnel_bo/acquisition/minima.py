@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funnel_bo._support.tensors import moved, standard_normal
 from funnel_bo.acquisition.belief import DENSE_ROWS, Belief, Conditioning, jittered_cholesky
-from funnel_bo.tensors import moved, standard_normal
 
 MAX_SAMPLES = 1_000_000
 _PIVOT_BLOCKS, _PIVOTS_PER_BLOCK = 8, 64

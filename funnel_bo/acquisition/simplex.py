@@ -5,9 +5,9 @@ import torch
 from botorch.acquisition import AcquisitionFunction
 from torch import Tensor
 
-from funnel_bo import checks
+from funnel_bo._support import checks
+from funnel_bo._support.optimise import minimise_in_box
 from funnel_bo.acquisition.greedy import MAX_BATCH
-from funnel_bo.optimise import minimise_in_box
 
 # Just inside the faces, where the Hellinger kernel still has a gradient. The share there is 1e-18.
 _EDGE = 1e-9

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funnel_bo._support.tensors import as_array, as_float64
 from funnel_bo.gp.kernels import DescriptorKernel
-from funnel_bo.tensors import as_array, as_float64
 
 Candidates = Iterable[tuple[Hashable, Any]]
 

@@ -14,12 +14,12 @@ from scipy.special import ndtri
 from scipy.stats import qmc
 from torch import Tensor
 
-from funnel_bo import checks
+from funnel_bo._support import checks
+from funnel_bo._support.tensors import as_float64, moved
 from funnel_bo.acquisition import formulas, greedy
 from funnel_bo.acquisition.belief import Belief, noise_variance
 from funnel_bo.acquisition.minima import MAX_SAMPLES, independent_minima, joint_minima
 from funnel_bo.gp.surrogate import Surrogate
-from funnel_bo.tensors import as_float64, moved
 
 _SOBOL_BLOCK = 64
 

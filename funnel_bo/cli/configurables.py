@@ -12,7 +12,8 @@ import gin
 import numpy as np
 from ase import Atoms
 
-from funnel_bo import checks, potentials, search
+from funnel_bo import potentials, search
+from funnel_bo._support import checks
 from funnel_bo.cli.gin_options import without_none
 from funnel_bo.rff import RFFModel
 from funnel_bo.rff.frames import Frames

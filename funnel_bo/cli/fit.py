@@ -25,7 +25,7 @@ def _errors(truth: Any, predicted: Any, variance: Any) -> dict[str, float]:
 def _draw_parity(path: Path, panels: dict[str, tuple[Any, Any, Any]]) -> None:
     from matplotlib.figure import Figure
 
-    from funnel_bo.storage import save_figure
+    from funnel_bo._support.storage import save_figure
 
     figure = Figure(figsize=(9, 5.6), layout="constrained")
     grid = figure.subplots(2, 2, sharex="col", height_ratios=[2, 1])
@@ -76,11 +76,11 @@ def fit(
 
     import numpy as np
 
-    from funnel_bo import checks
+    from funnel_bo._support import checks
+    from funnel_bo._support.tensors import resolve_device
     from funnel_bo.rff import RFFModel
     from funnel_bo.rff.frames import Frames
     from funnel_bo.structure import read_structures
-    from funnel_bo.tensors import resolve_device
 
     keys: dict[str, Any] = {name: options.get(name) for name in ("energy_key", "forces_key")}
 

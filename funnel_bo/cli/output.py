@@ -49,7 +49,7 @@ def print_table(names: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
 @contextmanager
 def working() -> Iterator[None]:
     """Announce any compilation, and send whatever users' code prints, in any language, to standard error."""
-    from funnel_bo.compiled import on_first_compilation
+    from funnel_bo._support.compiled import on_first_compilation
 
     sys.stdout.flush()
     original = os.dup(1)

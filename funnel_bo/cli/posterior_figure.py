@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from funnel_bo.model import FunnelModel
-from funnel_bo.storage import save_figure
-from funnel_bo.suggestion import Suggestions
+from funnel_bo._support.storage import save_figure
+from funnel_bo.surrogate.model import FunnelModel
+from funnel_bo.surrogate.suggestion import Suggestions
 
 
 def _axis_label(direction: np.ndarray, names: list[str]) -> str:

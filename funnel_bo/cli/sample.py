@@ -15,7 +15,7 @@ _MAX_FRAMES = 2_000_000
 def _draw_trace(path: Path, energy: Any) -> None:
     from matplotlib.figure import Figure
 
-    from funnel_bo.storage import save_figure
+    from funnel_bo._support.storage import save_figure
 
     above = (energy - energy.min()).cpu().numpy()
     figure = Figure(figsize=(10, 3.6), layout="constrained")
@@ -65,7 +65,8 @@ def sample(
     figure = figure or out.with_name(f"{out.stem}-trace.png")
     check_outputs([out, figure], [model, start], overwrite)
 
-    from funnel_bo import checks, hmc
+    from funnel_bo import hmc
+    from funnel_bo._support import checks
     from funnel_bo.rff import RFFModel
     from funnel_bo.structure.files import read_structures, write_structures
 

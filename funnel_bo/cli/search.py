@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+from funnel_bo._support.policies import POLICIES
 from funnel_bo.cli.gin_options import BindingsOption, configured, split_gin_files, without_none
 from funnel_bo.cli.output import JsonFlag, print_json, printable, progress_bar, say, working
 from funnel_bo.cli.potentials import ParamOption, PotentialOption, build_potential
-from funnel_bo.policies import POLICIES
 
 if TYPE_CHECKING:
     from funnel_bo.search import SearchResult

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from funnel_bo import storage
+from funnel_bo._support import storage
 from funnel_bo.cli.output import say
 
 MAX_BYTES = 200_000_000

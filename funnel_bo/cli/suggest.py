@@ -26,7 +26,7 @@ def suggest(
     as_json: JsonFlag = False,
 ) -> None:
     """Say which morphologies to try next, from a table of landings."""
-    from funnel_bo import checks
+    from funnel_bo._support import checks
     from funnel_bo.cli.landings import read_candidates, read_landings
     from funnel_bo.cli.sheet import write_sheet
 
@@ -38,7 +38,7 @@ def suggest(
     seen = read_landings(landings, energy_column, source_column, columns, metric)
     table = read_candidates(candidates, seen.names, source_column, metric) if candidates else None
 
-    from funnel_bo.suggestion import fitted_model, suggest_next
+    from funnel_bo.surrogate.suggestion import fitted_model, suggest_next
 
     given = {"length_scale": length_scale, "amplitude": amplitude, "noise": noise}
     model = fitted_model(seen.descriptors, seen.energies, metric, given)

@@ -68,7 +68,7 @@ def _print_trials(records: list[dict[str, Any]], best: dict[str, Any] | None) ->
 
 
 def _report(study: "Study", folder: Path, as_json: bool) -> None:
-    from funnel_bo import storage
+    from funnel_bo._support import storage
     from funnel_bo.cli.tuning_figure import draw_trials
 
     records = [_record(trial) for trial in study.trials]

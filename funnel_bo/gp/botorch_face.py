@@ -13,11 +13,11 @@ from gpytorch.means import Mean
 from gpytorch.models import ExactGP
 from torch import Tensor
 
+from funnel_bo._support.tensors import as_float64, moved
 from funnel_bo.gp.conditioned import Conditioned
 from funnel_bo.gp.hyperparameters import NOISE_FLOOR
 from funnel_bo.gp.posterior import Posterior
 from funnel_bo.gp.surrogate import Surrogate
-from funnel_bo.tensors import as_float64, moved
 
 
 class FixedMean(Mean):

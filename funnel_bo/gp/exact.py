@@ -11,14 +11,14 @@ from gpytorch.kernels import ScaleKernel
 from gpytorch.likelihoods import GaussianLikelihood
 from torch import Tensor
 
-from funnel_bo import checks
+from funnel_bo._support import checks
+from funnel_bo._support.tensors import CPU, Device, as_float64, bookkeeping
 from funnel_bo.gp.botorch_face import SnapshotGP
 from funnel_bo.gp.factor import padded
 from funnel_bo.gp.hyperparameters import Hyperparameters
 from funnel_bo.gp.kernels import KERNELS
 from funnel_bo.gp.posterior import Posterior
 from funnel_bo.gp.surrogate import Surrogate
-from funnel_bo.tensors import CPU, Device, as_float64, bookkeeping
 
 _STATE_KEYS = ("observed_descriptors", "observed_energies", "fixed_prior_mean")
 

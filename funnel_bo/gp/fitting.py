@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funnel_bo._support.optimise import minimise_in_box
 from funnel_bo.gp.hyperparameters import NOISE_FLOOR, Hyperparameters
 from funnel_bo.gp.posterior import Posterior
-from funnel_bo.optimise import minimise_in_box
 
 # Each step costs n^3, and three numbers are well determined by this many sites.
 MAX_FITTED_SITES = 1500

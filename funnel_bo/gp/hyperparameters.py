@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from funnel_bo import checks
+from funnel_bo._support import checks
 
 # The least noise, as a share of the amplitude. Its square stays well above the kernel's rounding error.
 NOISE_FLOOR = 1e-5

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funnel_bo import checks
+from funnel_bo._support import checks
+from funnel_bo._support.tensors import Device, as_float64, bookkeeping, moved, resolve_device
 from funnel_bo.gp.hyperparameters import Hyperparameters
 from funnel_bo.gp.kernels import KERNELS
 from funnel_bo.gp.posterior import MAX_OBSERVATIONS, Posterior, too_many_observations
-from funnel_bo.tensors import Device, as_float64, bookkeeping, moved, resolve_device
 
 
 class WriterLock:

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funnel_bo import checks
+from funnel_bo._support import checks
+from funnel_bo._support.tensors import mask_of, moved, standard_normal
 from funnel_bo.hmc import rigid
 from funnel_bo.hmc.adaptation import DualAveraging, scales_from_gradients
 from funnel_bo.hmc.diagnostics import effective_sample_size, split_r_hat
 from funnel_bo.hmc.integrator import State, Target, per_chain, transition
 from funnel_bo.hmc.targets import prepare
-from funnel_bo.tensors import mask_of, moved, standard_normal
 
 MAX_VALUES = 10**9  # stored coordinates: 8 GB
 _MASS_UPDATES = (0.25, 0.6)  # shares of the warm-up

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funnel_bo._support.tensors import as_float64
 from funnel_bo.potentials.adapt import as_potential
 from funnel_bo.potentials.base import Potential
 from funnel_bo.potentials.calculator import CalculatorPotential
-from funnel_bo.tensors import as_float64
 
 
 @dataclass

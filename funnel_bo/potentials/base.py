@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def as_positions(positions: Any) -> Tensor:
     """A float64 tensor of shape ``(..., n, 3)``."""
-    from funnel_bo.tensors import as_float64
+    from funnel_bo._support.tensors import as_float64
 
     tensor = as_float64("positions", positions)
     if tensor.ndim < 2 or tensor.shape[-1] != 3:
@@ -36,7 +36,7 @@ class Potential(ABC):
 
     def evaluate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`energy_and_gradient` from and to float64 arrays, for ``(batch, n, 3)``."""
-        from funnel_bo.tensors import as_array
+        from funnel_bo._support.tensors import as_array
 
         energy, gradient = self.energy_and_gradient(as_positions(positions))
         return as_array("energy", energy), as_array("gradient", gradient)

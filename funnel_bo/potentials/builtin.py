@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from funnel_bo import checks
+from funnel_bo._support import checks
 from funnel_bo.potentials import kernels
 from funnel_bo.potentials.base import HostPotential
 

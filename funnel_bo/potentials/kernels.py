@@ -7,7 +7,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from funnel_bo.compiled import dot, helper, inlined, jit, multiply_add
+from funnel_bo._support.compiled import dot, helper, inlined, jit, multiply_add
 
 LENNARD_JONES, MORSE, SUTTON_CHEN, GUPTA = range(4)
 MAX_POWER = 31

@@ -10,12 +10,12 @@ from ase import Atoms
 from ase.data import atomic_numbers, chemical_symbols
 from torch import Tensor
 
-from funnel_bo import checks
-from funnel_bo.optimise import minimise_in_box
+from funnel_bo._support import checks
+from funnel_bo._support.optimise import minimise_in_box
+from funnel_bo._support.tensors import Device, resolve_device
 from funnel_bo.potentials.base import Potential, as_positions
 from funnel_bo.rff.frames import Frames, frozen_mask
 from funnel_bo.rff.pairs import Pairs, pair_list
-from funnel_bo.tensors import Device, resolve_device
 
 MAX_ROWS = 30_000
 _FITTED_ROWS = 3_000

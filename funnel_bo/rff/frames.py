@@ -10,8 +10,8 @@ from ase import Atoms
 from scipy.spatial.distance import pdist
 from torch import Tensor
 
+from funnel_bo._support.tensors import mask_of
 from funnel_bo.structure.constraints import fixed_atoms
-from funnel_bo.tensors import mask_of
 
 MAX_ATOMS = 200
 _COINCIDENT = 1e-3

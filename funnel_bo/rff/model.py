@@ -10,7 +10,8 @@ import torch
 from ase import Atoms
 from torch import Tensor
 
-from funnel_bo import checks, storage
+from funnel_bo._support import checks, storage
+from funnel_bo._support.tensors import Device, bookkeeping, resolve_device
 from funnel_bo.potentials.base import Potential, as_positions
 from funnel_bo.rff import training
 from funnel_bo.rff.calculator import RFFCalculator
@@ -23,7 +24,6 @@ from funnel_bo.rff.predictor import Predictor
 from funnel_bo.rff.regression import Regression, variance_factor
 from funnel_bo.rff.symmetry import find_permutations
 from funnel_bo.rff.wall import wall_limits, widest_safe_wall
-from funnel_bo.tensors import Device, bookkeeping, resolve_device
 
 MAX_FEATURES = 20_000
 _CALIBRATION_FRAMES = 200

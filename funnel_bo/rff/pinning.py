@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from funnel_bo import checks
+from funnel_bo._support import checks
 
 _PIN = 200.0  # holds the axes to about three degrees, and the centroid to a twentieth of the size
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funnel_bo.tensors import standard_normal
+from funnel_bo._support.tensors import standard_normal
 
 STIFFNESS = 1000.0  # eV
 _MARGIN = 0.05  # in log r

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from funnel_bo.lazy import lazy_exports
+from funnel_bo._support.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from funnel_bo.search.driver import find_minimum

@@ -13,7 +13,7 @@ from ase import Atoms
 from ase.data import atomic_numbers, covalent_radii
 from ase.formula import Formula
 
-from funnel_bo import checks
+from funnel_bo._support import checks
 from funnel_bo.search.moves import separate
 from funnel_bo.structure.files import read_structures
 from funnel_bo.structure.neighbours import coordinates, neighbour_distance

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from funnel_bo.potentials import lbfgs
-from funnel_bo.potentials.relax import Procedure, Relax, Relaxed
+from funnel_bo.relax import lbfgs
+from funnel_bo.relax.requests import Procedure, Relax, Relaxed
 from funnel_bo.search.minimum import Minimum, bond_key
 from funnel_bo.search.ordering import reorder
 from funnel_bo.search.surface import rearrange_surface

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from funnel_bo import checks
+from funnel_bo._support import checks
 from funnel_bo.search.survey import ENVIRONMENTS, SIGNATURES, Survey
 from funnel_bo.structure.ptm import ptm_fractions
 

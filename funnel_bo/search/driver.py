@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from ase import Atoms
 
-from funnel_bo import checks, storage
-from funnel_bo.policies import POLICIES
+from funnel_bo._support import checks, storage
+from funnel_bo._support.policies import POLICIES
 from funnel_bo.potentials.adapt import as_potential
 from funnel_bo.potentials.base import HostPotential, Potential
 from funnel_bo.potentials.builtin import CompiledPotential
-from funnel_bo.potentials.relax import Units, evaluate_reduced, is_compiled
-from funnel_bo.potentials.scales import find_units
+from funnel_bo.relax.requests import Units, evaluate_reduced, is_compiled
+from funnel_bo.relax.scales import find_units
 from funnel_bo.search import cluster
 from funnel_bo.search.descent import Terrain
 from funnel_bo.search.descriptors import describer

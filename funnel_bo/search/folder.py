@@ -11,7 +11,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from funnel_bo import __version__, storage
+from funnel_bo import __version__
+from funnel_bo._support import storage
 from funnel_bo.search.report import write_isomers
 from funnel_bo.search.result import Isomer, SearchResult
 from funnel_bo.structure.files import read_structures, write_structures

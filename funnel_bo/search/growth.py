@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from funnel_bo.compiled import dot, helper, jit, squared_distance, uniform
+from funnel_bo._support.compiled import dot, helper, jit, squared_distance, uniform
 from funnel_bo.search.sites import RANGE, TOO_CLOSE, add_sites, any_within, gather_near, pair_energy
 
 _MAX_ORDER = 6

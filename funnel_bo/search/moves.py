@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy.spatial import KDTree
 
-from funnel_bo.compiled import stream
+from funnel_bo._support.compiled import stream
 from funnel_bo.search.growth import grow
 from funnel_bo.search.sites import room_for
 from funnel_bo.search.survey import Survey

@@ -7,8 +7,8 @@ import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
-from funnel_bo import storage
-from funnel_bo.potentials.relax import Units
+from funnel_bo._support import storage
+from funnel_bo.relax.requests import Units
 from funnel_bo.search.isomers import Entry
 from funnel_bo.search.result import Isomer, SearchResult
 from funnel_bo.search.survey import SIGNATURES

@@ -5,7 +5,7 @@ All of the search's geometry is in reduced units: neighbours are 1 apart and a b
 
 import numpy as np
 
-from funnel_bo.compiled import helper, inlined, squared_distance
+from funnel_bo._support.compiled import helper, inlined, squared_distance
 
 RANGE = 1.6  # of the pair model
 TOO_CLOSE = 0.87  # no site this near an atom is free

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from funnel_bo.coordinator import Coordinator
+from funnel_bo.coordination.coordinator import Coordinator
 from funnel_bo.search.moves import SYMMETRY_SHARES
 from funnel_bo.search.survey import Survey, pair_model_energy
 

@@ -17,10 +17,10 @@ from typing import Any
 import cloudpickle
 from ase import Atoms
 
-from funnel_bo.potentials import relax
 from funnel_bo.potentials.adapt import as_potential
 from funnel_bo.potentials.base import HostPotential, Potential
 from funnel_bo.potentials.calculator import CalculatorPotential
+from funnel_bo.relax import requests
 from funnel_bo.search.descent import Outcome, Task, Terrain, descend
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Job:
 
     potential: bytes  # pickled before its first use
     template: Atoms
-    units: relax.Units
+    units: requests.Units
     terrain: Terrain
     identity: str
 
@@ -67,7 +67,7 @@ def _own_potential(job: Job) -> Potential:
 
 
 def _run_remotely(job: Job, task: Task) -> Outcome:
-    _, outcome = next(relax.run(_own_potential(job), job.units, [descend(job.terrain, task)]))
+    _, outcome = next(requests.run(_own_potential(job), job.units, [descend(job.terrain, task)]))
     return replace(outcome, cause=None)  # an exception may not survive pickling; its text is in the outcome
 
 
@@ -97,7 +97,7 @@ class Workers:
     def _new_pool(self, count: int) -> Executor | None:
         if count == 1:
             return None
-        if relax.is_compiled(self.potential):
+        if requests.is_compiled(self.potential):
             return ThreadPoolExecutor(count)
         if not isinstance(self.potential, HostPotential):
             logger.info("a torch potential gets each wave as one batch, so no workers are started")
@@ -115,7 +115,7 @@ class Workers:
         are tasks that the next call will ask for."""
         if self.executor is None:
             slots, procedures = list(tasks), [descend(self.job.terrain, task) for task in tasks.values()]
-            for index, outcome in relax.run(self.potential, self.job.units, procedures):
+            for index, outcome in requests.run(self.potential, self.job.units, procedures):
                 yield slots[index], outcome
             return
         unfinished, crash = dict(tasks), None

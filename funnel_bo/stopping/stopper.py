@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from funnel_bo import checks, storage
+from funnel_bo._support import checks, storage
 from funnel_bo.stopping.families import FAMILIES
 from funnel_bo.stopping.forecast import Forecast, forecast
 from funnel_bo.stopping.history import Curve, History

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from funnel_bo.compiled import helper, jit, squared_distance
+from funnel_bo._support.compiled import helper, jit, squared_distance
 from funnel_bo.structure.neighbours import nearest, shares
 
 CNA_NAMES = ("fcc", "hcp", "ico", "five_fold", "other")

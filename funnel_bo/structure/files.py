@@ -13,7 +13,7 @@ from ase import Atoms
 from ase.data import atomic_numbers, chemical_symbols
 from ase.io.formats import UnknownFileTypeError, filetype, ioformats
 
-from funnel_bo import storage
+from funnel_bo._support import storage
 from funnel_bo.structure.neighbours import MAX_ATOMS
 
 MAX_BYTES = 2**31

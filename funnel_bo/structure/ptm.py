@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from funnel_bo import checks
-from funnel_bo.compiled import helper, jit
+from funnel_bo._support import checks
+from funnel_bo._support.compiled import helper, jit
 from funnel_bo.structure.neighbours import nearest, shares
 
 PTM_NAMES = ("fcc", "hcp", "bcc", "ico", "other")

@@ -16,7 +16,7 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial
 from sqlalchemy.exc import SQLAlchemyError
 
-from funnel_bo.storage import PathLike
+from funnel_bo._support.storage import PathLike
 
 _SQLITE, _JOURNAL = (".db", ".sqlite", ".sqlite3"), (".journal", ".log", ".jsonl")
 _HEARTBEAT, _ALIVE_AT = 30.0, "alive_at"

@@ -11,7 +11,7 @@ import gin
 import optuna
 from optuna.trial import TrialState
 
-from funnel_bo import checks, storage
+from funnel_bo._support import checks, storage
 from funnel_bo.stopping import LCModelStopper
 from funnel_bo.tuning import statements
 from funnel_bo.tuning.checkpoint import Checkpoint, checkpoint_at

@@ -15,7 +15,7 @@ from gpytorch.distributions import MultivariateNormal
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from funnel_bo.optimise import minimise_in_box
+from funnel_bo._support.optimise import minimise_in_box
 
 # Log-normal priors, for standardised values. Length scales grow with the dimension (Hvarfner et al. 2024).
 _LENGTH, _LENGTH_WIDTH = 0.25, 0.8

@@ -14,7 +14,7 @@ from optuna.search_space import intersection_search_space
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from funnel_bo import checks
+from funnel_bo._support import checks
 from funnel_bo.tuning.cube import Cube
 
 EXPECTED_VALUE = "expected_value"  # the user attribute that holds a stopped trial's forecast

@@ -18,7 +18,7 @@ import gin
 from gin import config as internals
 from gin import config_parser
 
-from funnel_bo.storage import PathLike
+from funnel_bo._support.storage import PathLike
 
 logger = logging.getLogger(__name__)
 Key = tuple[str, str, str]  # a scope, a configurable's full name, and a parameter

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from funnel_bo import checks
+from funnel_bo._support import checks
 from funnel_bo.stopping import LCModelStopper, Reason
 from funnel_bo.tuning.sampler import EXPECTED_VALUE
 

@@ -6,9 +6,10 @@ from ase.calculators.emt import EMT
 from ase.cluster import Icosahedron
 from scipy.optimize import minimize
 
-from funnel_bo.potentials import Gupta, LennardJones, Morse, SuttonChen, TorchPotential, as_potential, lbfgs
-from funnel_bo.potentials.relax import Relax, relax
-from funnel_bo.potentials.scales import find_units
+from funnel_bo.potentials import Gupta, LennardJones, Morse, SuttonChen, TorchPotential, as_potential
+from funnel_bo.relax import lbfgs
+from funnel_bo.relax.requests import Relax, relax
+from funnel_bo.relax.scales import find_units
 from funnel_bo.structure import read_structures
 
 from clusters import ModelCalculator, torch_lennard_jones

@@ -7,7 +7,7 @@ from ase.calculators.emt import EMT
 from ase.cluster import Icosahedron
 from ase.constraints import FixAtoms
 
-from funnel_bo.policies import POLICIES
+from funnel_bo._support.policies import POLICIES
 from funnel_bo.potentials import Gupta, LennardJones, Morse, SuttonChen
 from funnel_bo.search import SearchFailed, find_minimum
 from funnel_bo.structure import ptm_fractions

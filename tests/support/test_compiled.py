@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numba.core.caching import _CacheLocator
 
-from funnel_bo.compiled import dot, jit
+from funnel_bo._support.compiled import dot, jit
 
 
 def dot_from_python(a, b):

@@ -9,7 +9,7 @@ import torch
 from funnel_bo.acquisition import Gibbon, LogExpectedImprovement, optimize_on_simplex, qExpectedImprovement
 from funnel_bo.acquisition.simplex import simplex_samples
 from funnel_bo.gp import HellingerKernel
-from funnel_bo.model import FunnelModel
+from funnel_bo.surrogate.model import FunnelModel
 
 logger = logging.getLogger(__name__)
 # An energy this many upper-quartile gaps above the best is a failed structure, not a morphology's floor.

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from funnel_bo import Coordinator
-from funnel_bo.policies import POLICIES
+from funnel_bo._support.policies import POLICIES
 
 from witnesses import compositions, dense_posterior, landscape
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from funnel_bo.potentials.base import Potential
-from funnel_bo.potentials.relax import Relax, Units, evaluate_reduced, relax
+from funnel_bo.relax.requests import Relax, Units, evaluate_reduced, relax
 from funnel_bo.structure.neighbours import neighbour_distance
 
 _BREATH = 0.02

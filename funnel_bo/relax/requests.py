@@ -12,10 +12,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from funnel_bo.potentials import lbfgs
 from funnel_bo.potentials.base import HostPotential, Potential
 from funnel_bo.potentials.builtin import CompiledPotential
-from funnel_bo.potentials.springs import BONDS_PER_ATOM
+from funnel_bo.relax import lbfgs
+from funnel_bo.relax.springs import BONDS_PER_ATOM
 
 Result = TypeVar("Result")
 

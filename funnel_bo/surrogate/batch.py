@@ -5,13 +5,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from funnel_bo import checks, storage
+from funnel_bo._support import checks, storage
+from funnel_bo._support.tensors import Device, as_float64, moved, resolve_device
 from funnel_bo.acquisition import formulas
 from funnel_bo.gp.hyperparameters import Hyperparameters
 from funnel_bo.gp.posterior import Posterior
 from funnel_bo.gp.surrogate import Surrogate
-from funnel_bo.model import FunnelModel
-from funnel_bo.tensors import Device, as_float64, moved, resolve_device
+from funnel_bo.surrogate.model import FunnelModel
 
 MAX_MODELS = 100_000
 

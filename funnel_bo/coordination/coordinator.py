@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funnel_bo import checks, storage
+from funnel_bo._support import checks, storage
+from funnel_bo._support.policies import POLICIES
+from funnel_bo._support.tensors import Device, as_array
 from funnel_bo.acquisition.assignment import Assignment, Trend
 from funnel_bo.acquisition.greedy import MAX_BATCH
 from funnel_bo.acquisition.minima import MAX_SAMPLES
 from funnel_bo.acquisition.table import Candidates, Table
-from funnel_bo.archive import Archive, Landing
+from funnel_bo.coordination.archive import Archive, Landing
 from funnel_bo.gp.compression import choose_pivots
 from funnel_bo.gp.kernels import KERNELS
 from funnel_bo.gp.posterior import MAX_OBSERVATIONS
 from funnel_bo.gp.surrogate import WriterLock
-from funnel_bo.model import FunnelModel
-from funnel_bo.policies import POLICIES
-from funnel_bo.tensors import Device, as_array
+from funnel_bo.surrogate.model import FunnelModel
 
 # Without a given cap, energies are capped at this many median gaps above the best.
 _MEDIAN_GAPS = 4.0

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from funnel_bo import storage
+from funnel_bo._support import storage
 
 
 def test_damage_anywhere_is_named_or_harmless(tmp_path):

@@ -6,9 +6,9 @@ returns something other than `RUNNING`. Units are reduced: the neighbour distanc
 
 import numpy as np
 
-from funnel_bo.compiled import dot, helper, jit
-from funnel_bo.potentials import springs
+from funnel_bo._support.compiled import dot, helper, jit
 from funnel_bo.potentials.kernels import energy_by_axis
+from funnel_bo.relax import springs
 
 RUNNING, CONVERGED, STALLED, ABANDONED, OUT_OF_CALLS, FAILED = range(6)
 

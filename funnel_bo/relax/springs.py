@@ -5,7 +5,7 @@ Lengths are in neighbour distances and stiffnesses are relative to a bond at tha
 
 import numpy as np
 
-from funnel_bo.compiled import dot, helper
+from funnel_bo._support.compiled import dot, helper
 
 BONDS_PER_ATOM = 12  # room for each atom's share of the bonds; close packing needs 6
 _CUTOFF = 1.3

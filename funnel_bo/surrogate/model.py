@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funnel_bo import checks, storage
+from funnel_bo._support import checks, storage
+from funnel_bo._support.tensors import Device, as_float64, bookkeeping, moved
 from funnel_bo.acquisition import formulas
 from funnel_bo.acquisition.assignment import Assignment
 from funnel_bo.acquisition.greedy import MAX_BATCH
@@ -19,7 +20,6 @@ from funnel_bo.gp.exact import GrowingGP
 from funnel_bo.gp.fitting import fitted_hyperparameters
 from funnel_bo.gp.hyperparameters import Hyperparameters
 from funnel_bo.gp.posterior import Posterior
-from funnel_bo.tensors import Device, as_float64, bookkeeping, moved
 
 
 class FunnelModel(GrowingGP):

@@ -1,0 +1,1 @@
+"""Ask and tell, for many replicas."""

@@ -1,0 +1,1 @@
+"""Local relaxation: L-BFGS, its preconditioner, and the scales that it works in."""

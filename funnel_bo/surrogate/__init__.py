@@ -1,0 +1,1 @@
+"""Observations in, decisions out: one model, a batch of models, and suggestions from a table."""
