@@ -10,15 +10,38 @@ import math
 import os
 import uuid
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-FORMAT_VERSION = 1
 PathLike = str | os.PathLike[str]
+Tree = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of stored thing. ``migrations[k]`` turns a tree of version k + 1 into one of the next version."""
+
+    kind: str
+    migrations: tuple[Callable[[Tree], Tree], ...] = ()
+
+    @property
+    def version(self) -> int:
+        return 1 + len(self.migrations)
+
+    def check(self, version: int, source: object) -> None:
+        if version > self.version:
+            raise ValueError(f"{source} has format version {version}; upgrade funnel-bo to read it")
+
+    def upgraded(self, tree: Tree, version: int, source: object) -> Tree:
+        self.check(version, source)
+        for migrate in self.migrations[version - 1 :]:
+            tree = migrate(tree)
+        return tree
 
 
 @contextmanager
@@ -86,24 +109,24 @@ def _decode(node: Any, blob: bytes) -> Any:
     return np.frombuffer(blob, dtype, math.prod(shape), offset).reshape(shape).copy()
 
 
-def save(path: PathLike, kind: str, tree: dict[str, Any]) -> None:
+def save(path: PathLike, form: Format, tree: Tree) -> None:
     blob = bytearray()
-    header = {"kind": kind, "format_version": FORMAT_VERSION, "tree": _encode(tree, blob)}
+    header = {"kind": form.kind, "format_version": form.version, "tree": _encode(tree, blob)}
     with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as file:
         file.writestr("header.json", json.dumps(header))
         file.writestr("arrays.bin", blob)
 
 
-def load(path: PathLike, kind: str) -> dict[str, Any]:
+def load(path: PathLike, form: Format) -> Tree:
+    """The tree in a file, migrated to the present version."""
     contents = io.BytesIO(Path(path).read_bytes())
     try:
         with zipfile.ZipFile(contents) as file:
             header, blob = json.loads(file.read("header.json")), file.read("arrays.bin")
         found, version = header["kind"], header["format_version"]
     except (zipfile.BadZipFile, KeyError, ValueError, EOFError, RuntimeError) as error:
-        raise ValueError(f"{path} is damaged or is not a saved {kind} ({error})") from error
-    if found != kind:
-        raise ValueError(f"{path} holds a {found}, not a {kind}")
-    if version > FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {version}; upgrade funnel-bo to read it")
-    return _decode(header["tree"], blob)
+        raise ValueError(f"{path} is damaged or is not a saved {form.kind} ({error})") from error
+    if found != form.kind:
+        raise ValueError(f"{path} holds a {found}, not a {form.kind}")
+    form.check(version, path)
+    return form.upgraded(_decode(header["tree"], blob), version, path)

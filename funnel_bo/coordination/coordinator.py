@@ -23,6 +23,7 @@ from funnel_bo.gp.posterior import MAX_OBSERVATIONS
 from funnel_bo.gp.surrogate import WriterLock
 from funnel_bo.surrogate.model import FunnelModel
 
+_FORMAT = storage.Format("Coordinator")
 # Without a given cap, energies are capped at this many median gaps above the best.
 _MEDIAN_GAPS = 4.0
 
@@ -335,8 +336,8 @@ class Coordinator:
         return self
 
     def save(self, path: storage.PathLike) -> None:
-        storage.save(path, "Coordinator", self.state())
+        storage.save(path, _FORMAT, self.state())
 
     @classmethod
     def load(cls, path: storage.PathLike, device: Device | None = None) -> Self:
-        return cls.from_state(storage.load(path, "Coordinator"), device)
+        return cls.from_state(storage.load(path, _FORMAT), device)

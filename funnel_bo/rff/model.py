@@ -25,6 +25,7 @@ from funnel_bo.rff.regression import Regression, variance_factor
 from funnel_bo.rff.symmetry import find_permutations
 from funnel_bo.rff.wall import wall_limits, widest_safe_wall
 
+_FORMAT = storage.Format("RFFModel")
 MAX_FEATURES = 20_000
 _CALIBRATION_FRAMES = 200
 _JACOBIAN_ENTRIES = 2**24  # held at once
@@ -320,10 +321,10 @@ class RFFModel(torch.nn.Module, Potential):
         return self
 
     def save(self, path: storage.PathLike) -> None:
-        storage.save(path, "RFFModel", _to_tree(self._state))
+        storage.save(path, _FORMAT, _to_tree(self._state))
 
     @classmethod
     def load(cls, path: storage.PathLike, device: Device | None = None) -> Self:
         model = cls(device)
-        model.set_extra_state(storage.load(path, "RFFModel"))
+        model.set_extra_state(storage.load(path, _FORMAT))
         return model

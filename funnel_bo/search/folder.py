@@ -18,7 +18,8 @@ from funnel_bo.search.result import Isomer, SearchResult
 from funnel_bo.structure.files import read_structures, write_structures
 
 logger = logging.getLogger(__name__)
-_KIND = "search checkpoint"
+_CHECKPOINT = storage.Format("search checkpoint")
+_SETTINGS = storage.Format("search settings")
 _CHECKPOINTS = ("checkpoint.zip", "checkpoint.previous.zip")
 _FILES = (
     "settings.json",
@@ -42,9 +43,7 @@ def stored_settings(path: storage.PathLike) -> dict[str, Any] | None:
         return None
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{file} is damaged or is not from a search ({error})") from error
-    if version_found > storage.FORMAT_VERSION:
-        raise ValueError(f"{file} has format version {version_found}; upgrade funnel-bo to read it")
-    return settings
+    return _SETTINGS.upgraded(settings, version_found, file)
 
 
 def _write_json(path: Path, record: dict[str, Any]) -> None:
@@ -91,7 +90,7 @@ class RunFolder:
         damage = None
         for path in (self.path / name for name in _CHECKPOINTS):
             try:
-                state = storage.load(path, _KIND)
+                state = storage.load(path, _CHECKPOINT)
             except FileNotFoundError:
                 continue
             except ValueError as error:
@@ -117,7 +116,7 @@ class RunFolder:
     def write_settings(self, settings: dict[str, Any]) -> None:
         libraries = {name: version(name) for name in ("torch", "botorch", "numpy", "numba", "ase")}
         versions = {"funnel-bo": __version__, **libraries}
-        record = {"format_version": storage.FORMAT_VERSION, "settings": settings, "versions": versions}
+        record = {"format_version": _SETTINGS.version, "settings": settings, "versions": versions}
         _write_json(self.path / "settings.json", record)
 
     @property
@@ -128,7 +127,7 @@ class RunFolder:
         started, (newest, previous) = time.monotonic(), (self.path / name for name in _CHECKPOINTS)
         staged = self.path / ".partial-checkpoint"
         try:
-            storage.save(staged, _KIND, state)
+            storage.save(staged, _CHECKPOINT, state)
             if newest.exists():
                 os.replace(newest, previous)
             os.replace(staged, newest)

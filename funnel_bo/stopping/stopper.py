@@ -230,7 +230,7 @@ class LCModelStopper:
     def to_json(self) -> dict[str, Any]:
         """The settings, this curve and the history, for `from_json`."""
         state = {
-            "format_version": storage.FORMAT_VERSION,
+            "format_version": _FORMAT.version,
             "curve": self._curve.to_json(),
             "reason": self.reason and self.reason.name,
             "history": [curve.to_json() for curve in self._history.curves if curve is not self._curve],
@@ -243,8 +243,7 @@ class LCModelStopper:
         return cls(**record)
 
     def _restore(self, state: dict[str, Any]) -> None:
-        if state["format_version"] > storage.FORMAT_VERSION:
-            raise ValueError(f"the stopper has format version {state['format_version']}; upgrade funnel-bo to read it")
+        state = _FORMAT.upgraded(state, state["format_version"], "the stopper")
         self._history.curves += map(Curve.from_json, state["history"])
         own = Curve.from_json(state["curve"])
         for step, value in zip(own.steps, own.values, strict=True):
@@ -252,4 +251,5 @@ class LCModelStopper:
         self._curve.finished, self.reason = own.finished, state["reason"] and Reason[state["reason"]]
 
 
+_FORMAT = storage.Format("stopper")
 _SETTINGS = [name for name in inspect.signature(LCModelStopper).parameters if name != "state"]

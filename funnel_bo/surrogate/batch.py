@@ -15,6 +15,8 @@ from funnel_bo.surrogate.model import FunnelModel
 
 MAX_MODELS = 100_000
 
+_FORMAT = storage.Format("FunnelModelBatch")
+
 
 class FunnelModelBatch(Surrogate):
     """``n_models`` models that share hyperparameters, each with its own observations and prior mean.
@@ -110,11 +112,11 @@ class FunnelModelBatch(Surrogate):
         return at_sites.where(posterior.factor.live.bool(), 0.0).amax(-1).where(posterior.counts > 0, torch.inf)
 
     def save(self, path: storage.PathLike) -> None:
-        storage.save(path, "FunnelModelBatch", self._stored_state())
+        storage.save(path, _FORMAT, self._stored_state())
 
     @classmethod
     def load(cls, path: storage.PathLike, device: Device | None = None) -> Self:
-        state = storage.load(path, "FunnelModelBatch")
+        state = storage.load(path, _FORMAT)
         models = cls(len(state["energies"]), metric=state["metric"], device=device)
         models._restore(state)
         return models

@@ -21,6 +21,8 @@ from funnel_bo.gp.fitting import fitted_hyperparameters
 from funnel_bo.gp.hyperparameters import Hyperparameters
 from funnel_bo.gp.posterior import Posterior
 
+_FORMAT = storage.Format("FunnelModel")
+
 
 class FunnelModel(GrowingGP):
     """An exact GP of the lowest energy found at each morphology; also a GPyTorch and a BoTorch model.
@@ -244,11 +246,11 @@ class FunnelModel(GrowingGP):
         return self
 
     def save(self, path: storage.PathLike) -> None:
-        storage.save(path, "FunnelModel", self._stored_state())
+        storage.save(path, _FORMAT, self._stored_state())
 
     @classmethod
     def load(cls, path: storage.PathLike, device: Device | None = None) -> Self:
-        state = storage.load(path, "FunnelModel")
+        state = storage.load(path, _FORMAT)
         model = cls(metric=state["metric"], device=device)
         model._restore(state)
         return model

@@ -22,6 +22,7 @@ from funnel_bo.tuning.space import HYPERPARAMETER, Space, search_space
 from funnel_bo.tuning.trials import Objective, StopperChoice, TrialRunner
 
 logger = logging.getLogger(__name__)
+_FORMAT = storage.Format("study")
 STUDY_NAME = "funnel-bo"
 MAX_TRIALS = 10_000
 _TUNER, _STOPPER = "funnel_bo.tune_hyperparameters", "funnel_bo.LCModelStopper"
@@ -135,12 +136,11 @@ def _check_same_problem(study: optuna.Study, now: dict[str, str]) -> None:
     """Losses from another space or another number of folds cannot be compared with new ones."""
     is_new = not study.get_trials(deepcopy=False)  # asked first: another worker stores the problem before any trial
     stored = study.user_attrs
-    if stored.get("format_version", 0) > storage.FORMAT_VERSION:
-        raise ValueError(f"the checkpoint has format version {stored['format_version']}; upgrade funnel-bo to read it")
+    _FORMAT.check(stored.get("format_version", 0), "the checkpoint")
     rest = {statements.name_of(key): repr(value) for key, value in statements.bound().items() if _is_the_programs(key)}
     rest = {name: value for name, value in rest.items() if name not in now}
     if is_new:
-        for name, value in {"format_version": storage.FORMAT_VERSION, "space": now, "other_bindings": rest}.items():
+        for name, value in {"format_version": _FORMAT.version, "space": now, "other_bindings": rest}.items():
             study.set_user_attr(name, value)
     elif changes := _changes(stored.get("space", {}), now):
         raise ValueError(f"the checkpoint has another search space: {changes}. Undo that, or use a new checkpoint")
