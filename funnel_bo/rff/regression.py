@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from funnel_bo.rff.features import Features
+from funnel_bo.rff.posterior import WeightPosterior
 
 _BLOCK = 128
 
@@ -63,22 +64,15 @@ class Regression:
         return self.origin + self.energy_sum / self.count
 
     @cached_property
-    def lower(self) -> Tensor:
-        lower, failed = torch.linalg.cholesky_ex(self.precision)
-        if failed:
-            raise ValueError("the regression is singular in floating point; raise noise_var and grad_noise_var")
-        return lower
+    def posterior(self) -> WeightPosterior:
+        return WeightPosterior.of(self.precision, self.moments[0] - self.energy_sum / self.count * self.moments[1])
 
-    @cached_property
+    @property
     def weights(self) -> Tensor:
-        centred = self.moments[0] - self.energy_sum / self.count * self.moments[1]
-        # cholesky_solve would copy the factor.
-        return torch.linalg.solve_triangular(self.lower.mT, self.whiten(centred[None]).mT, upper=True)[:, 0]
+        return self.posterior.mean
 
     def whiten(self, rows: Tensor) -> Tensor:
-        """Rows whose Gram matrix is the latent posterior covariance."""
-        flat = rows.flatten(0, -2)
-        return torch.linalg.solve_triangular(self.lower, flat.mT, upper=False).mT.reshape(rows.shape)
+        return self.posterior.whiten(rows)
 
     def left_out_scores(self, rows: Tensor, targets: Tensor) -> Tensor:
         """Each frame's errors over their predicted standard deviations, had the frame been left out
