@@ -8,6 +8,7 @@ from ase import Atoms
 from ase.data import covalent_radii
 
 from funnel_bo.structure.constraints import fixed_atoms
+from funnel_bo.system.vacuum import continuous_axes
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +18,7 @@ class Molecule:
     atoms: np.ndarray  # (k,) indices into the system
     shape: np.ndarray  # (k, 3), about its centre
     bonds: np.ndarray  # (n_bonds, 2) indices into ``atoms``
+    name: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,7 @@ class System:
     template: Atoms
     n_support: int = 0
     molecules: tuple[Molecule, ...] = ()
+    model_radii: np.ndarray | None = None  # (n,), for a potential whose atoms do not have their elements' sizes
 
     def __len__(self) -> int:
         return len(self.template)
@@ -36,7 +39,7 @@ class System:
 
     @cached_property
     def radii(self) -> np.ndarray:
-        return covalent_radii[self.numbers]
+        return covalent_radii[self.numbers] if self.model_radii is None else self.model_radii
 
     @cached_property
     def fixed(self) -> np.ndarray:
@@ -49,10 +52,19 @@ class System:
         bound = [atom for molecule in self.molecules for atom in molecule.atoms]
         return np.setdiff1d(np.arange(self.n_support, len(self)), bound)
 
+    @property
+    def support(self) -> Atoms:
+        return self.template[: self.n_support]
+
+    @cached_property
+    def continuous(self) -> np.ndarray:
+        """``(3,)`` booleans: the cell vectors along which the support joins its images. A core in a box has none."""
+        return continuous_axes(self.support) if self.n_support else np.zeros(3, bool)
+
     @cached_property
     def up(self) -> np.ndarray | None:
         """The unit normal of a slab, whose first two cell vectors span it; ``None`` for a core or no support."""
-        if not (self.n_support and self.template.pbc[:2].all()):
+        if not self.continuous[:2].all():
             return None
         cell = self.template.cell
         normal = np.cross(cell[0], cell[1])
