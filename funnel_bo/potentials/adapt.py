@@ -11,7 +11,7 @@ def as_potential(source: Any, atoms: Any = None) -> Potential:
     A calculator needs ``atoms``, an ``ase.Atoms`` that gives the species and their order.
     """
     if isinstance(source, Potential):
-        return source
+        return source if atoms is None else source.for_atoms(atoms)
     if isinstance(source, type):
         raise TypeError(f"potential must be an instance, got the class {source.__name__}; call it first")
     if callable(source) and not hasattr(source, "get_forces"):

@@ -32,7 +32,7 @@ class Potential(ABC):
         """Energies that can sit in a torch graph. Asking for a second derivative raises."""
         from funnel_bo.potentials.autograd import FirstOrder
 
-        return FirstOrder.apply(as_positions(positions), self)
+        return FirstOrder.apply(as_positions(positions), self, None)
 
     def evaluate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`energy_and_gradient` from and to float64 arrays, for ``(batch, n, 3)``."""
@@ -45,6 +45,10 @@ class Potential(ABC):
     def name(self) -> str:
         """Identifies the potential in a run folder."""
         return type(self).__name__
+
+    def for_atoms(self, atoms: Any) -> Potential:
+        """The potential for positions in the order of this ``ase.Atoms``; itself, unless it needs the elements."""
+        return self
 
     def check_atoms(self, atoms: Any) -> None:  # noqa: B027 (most potentials take any atoms)
         """Raise if the potential is not for this ``ase.Atoms``."""

@@ -50,62 +50,97 @@ def _power(x: float, n: int) -> float:
 
 
 @inlined
-def _pair_sum(is_morse: bool, a: float, b: float, c: float, x: np.ndarray, gradient: np.ndarray) -> float:
+def _pair_sum(is_morse: bool, is_alloy: bool, table: np.ndarray, x: np.ndarray, gradient: np.ndarray) -> float:
     """Morse with (epsilon, rho, r0), or Lennard-Jones with (epsilon, sigma).
 
     Each pair is visited twice, and the inner loop adds to its own atom's sums, so that it vectorises.
     """
-    n, rate, squared = x.shape[1], b / c, b * b
+    n = x.shape[1]
+    depth, b = table[0, 0, 0], table[0, 1, 0]
+    rate = b / table[0, 2, 0] if is_morse else 0.0
+    squared = b * b
     energies, gx, gy, gz = np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(n)
     for i in range(n):
         xi, yi, zi = x[0, i], x[1, i], x[2, i]
+        own = int(table[0, -1, i]) if is_alloy else 0
         for j in range(n):
             dx, dy, dz = x[0, j] - xi, x[1, j] - yi, x[2, j] - zi
             other = np.float64(j != i)  # a factor, because a branch would stop vectorisation
             r2 = multiply_add(dx, dx, multiply_add(dy, dy, multiply_add(dz, dz, 1 - other)))
+            b_j = table[own, 1, j] if is_alloy else b
             if is_morse:
                 r = np.sqrt(r2)
-                u = other * _exp(multiply_add(-rate, r, b))
-                pair, slope = u * (u - 2), u * (1 - u) / r
+                rate_j = b_j / table[own, 2, j] if is_alloy else rate
+                u = other * _exp(multiply_add(-rate_j, r, b_j))
+                pair = u * (u - 2)
+                slope = u * (1 - u) / r * (rate_j if is_alloy else 1.0)
             else:
-                s = other * squared / r2
+                per_square = other / r2 if is_alloy else other * squared / r2
+                s = b_j * b_j * per_square if is_alloy else per_square
                 s3 = s * s * s
-                pair, slope = s3 * (s3 - 1), s * s3 * (0.5 - s3)
+                pair = s3 * (s3 - 1)
+                slope = per_square * s3 * (0.5 - s3)
+            if is_alloy:
+                pair *= table[own, 0, j]
+                slope *= table[own, 0, j]
             energies[j] += pair
             gx[j] = multiply_add(slope, dx, gx[j])
             gy[j] = multiply_add(slope, dy, gy[j])
             gz[j] = multiply_add(slope, dz, gz[j])
-    energy, factor = 0.0, 2 * a * rate if is_morse else 48 * a / squared
+    if is_alloy:  # these went into each term
+        depth = rate = squared = 1.0
+    factor = 2 * depth * rate if is_morse else 48 * depth / squared
+    energy = 0.0
     for i in range(n):
         gradient[0, i], gradient[1, i], gradient[2, i] = factor * gx[i], factor * gy[i], factor * gz[i]
         energy += energies[i]
-    return (0.5 if is_morse else 2.0) * a * energy
+    return (0.5 if is_morse else 2.0) * depth * energy
 
 
 @inlined
-def _embedded_sum(is_gupta: bool, parameters: np.ndarray, x: np.ndarray, gradient: np.ndarray) -> float:
-    """E = sum_i [A sum_j f(r) - B sqrt(sum_j h(r))], with exponentials for Gupta and powers otherwise."""
-    repulsion, cohesion, p, q, r0 = parameters[0], parameters[1], parameters[2], parameters[3], parameters[4]
-    n, energy, whole_p, whole_q, per_r0 = x.shape[1], 0.0, int(p), int(q), 1 / r0
+def _embedded_sum(is_gupta: bool, is_alloy: bool, table: np.ndarray, x: np.ndarray, gradient: np.ndarray) -> float:
+    """E = sum_i [sum_j A f(r) - sqrt(sum_j B^2 h(r))], from (A, B, p, q, r0).
+
+    For Gupta f and h are exponentials with the rates p and q, and otherwise they are those powers.
+    """
+    n = x.shape[1]
+    repulsion, cohesion, p, q, r0 = table[0, 0, 0], table[0, 1, 0], table[0, 2, 0], table[0, 3, 0], table[0, 4, 0]
+    if is_alloy:  # these go into each term
+        repulsion = cohesion = p = q = 1.0
+    per_r0 = 1 / r0
+    energy = 0.0
     f, h, per_length, slopes, ones = np.empty(n), np.empty(n), np.empty(n), np.empty(n), np.ones(n)
     dx, dy, dz, gx, gy, gz = np.empty(n), np.empty(n), np.empty(n), np.zeros(n), np.zeros(n), np.zeros(n)
     for i in range(n):
         xi, yi, zi = x[0, i], x[1, i], x[2, i]
+        own = int(table[0, -1, i]) if is_alloy else 0
         for j in range(n):
             ux, uy, uz = xi - x[0, j], yi - x[1, j], zi - x[2, j]
             other = np.float64(j != i)
             r = np.sqrt(multiply_add(ux, ux, multiply_add(uy, uy, multiply_add(uz, uz, 1 - other))))
             inverse = other / r
             dx[j], dy[j], dz[j] = ux, uy, uz
+            p_j, q_j, r0_j = (table[own, 2, j], table[own, 3, j], table[own, 4, j]) if is_alloy else (p, q, r0)
             if is_gupta:
-                shortfall = multiply_add(-r, per_r0, 1.0)
-                f[j], h[j], per_length[j] = other * _exp(p * shortfall), other * _exp(q * shortfall), inverse * per_r0
+                per_r0_j = 1 / r0_j if is_alloy else per_r0
+                shortfall = multiply_add(-r, per_r0_j, 1.0)
+                f[j], h[j] = other * _exp(p_j * shortfall), other * _exp(q_j * shortfall)
+                per_length[j] = inverse * per_r0_j
             else:
-                f[j], h[j] = _power(r0 * inverse, whole_p), _power(r0 * inverse, whole_q)
+                f[j], h[j] = _power(r0_j * inverse, int(p_j)), _power(r0_j * inverse, int(q_j))
                 per_length[j] = inverse * inverse
+        if is_alloy:
+            for j in range(n):
+                f[j] *= table[own, 0, j]
+                h[j] *= table[own, 1, j] ** 2
         root = np.sqrt(dot(h, ones))
         energy += repulsion * dot(f, ones) - cohesion * root
-        pull, push = 0.5 * q * cohesion / root if root > 0 else 0.0, p * repulsion
+        if is_alloy:
+            for j in range(n):
+                f[j] *= table[own, 2, j]
+                h[j] *= table[own, 3, j]
+        pull = 0.5 * q * cohesion / root if root > 0 else 0.0
+        push = p * repulsion
         for j in range(n):
             slopes[j] = slope = (pull * h[j] - push * f[j]) * per_length[j]
             gx[j] -= slope * dx[j]
@@ -119,16 +154,45 @@ def _embedded_sum(is_gupta: bool, parameters: np.ndarray, x: np.ndarray, gradien
     return energy
 
 
+@inlined
+def _energy(kind: int, is_alloy: bool, table: np.ndarray, x: np.ndarray, gradient: np.ndarray) -> float:
+    """Every flag is a constant where it is pasted in, so each variant is compiled without the others' work."""
+    if kind == LENNARD_JONES:
+        return _pair_sum(False, is_alloy, table, x, gradient)
+    if kind == MORSE:
+        return _pair_sum(True, is_alloy, table, x, gradient)
+    if kind == GUPTA:
+        return _embedded_sum(True, is_alloy, table, x, gradient)
+    return _embedded_sum(False, is_alloy, table, x, gradient)
+
+
+@helper
+def _element_energy(kind: int, table: np.ndarray, x: np.ndarray, gradient: np.ndarray) -> float:
+    return _energy(kind, False, table, x, gradient)
+
+
+@helper
+def _alloy_energy(kind: int, table: np.ndarray, x: np.ndarray, gradient: np.ndarray) -> float:
+    return _energy(kind, True, table, x, gradient)
+
+
 @helper
 def energy_by_axis(kind: int, parameters: np.ndarray, x: np.ndarray, gradient: np.ndarray) -> float:
-    """The energy of ``(3, n)`` coordinates; the gradient is written in place."""
-    if kind == LENNARD_JONES:
-        return _pair_sum(False, parameters[0], parameters[1], 1.0, x, gradient)
-    if kind == MORSE:
-        return _pair_sum(True, parameters[0], parameters[1], parameters[2], x, gradient)
-    if kind == GUPTA:
-        return _embedded_sum(True, parameters, x, gradient)
-    return _embedded_sum(False, parameters, x, gradient)
+    """The energy of ``(3, n)`` coordinates; the gradient is written in place.
+
+    ``parameters`` is a vector for one element, or an alloy's table from `alloy_table`. They differ in type, so the
+    alloys' code is compiled only for those who use it.
+    """
+    if parameters.ndim == 1:
+        return _element_energy(kind, parameters.reshape(1, -1, 1), x, gradient)
+    return _alloy_energy(kind, parameters, x, gradient)
+
+
+def alloy_table(by_pair: np.ndarray, species: np.ndarray) -> np.ndarray:
+    """From ``(p, k, k)`` parameters to ``(k, p + 1, n)``: those between each species and each atom, which the inner
+    loops can read in order, and then each atom's species."""
+    rows = np.concatenate([by_pair[:, :, species], np.broadcast_to(species, (1, by_pair.shape[1], len(species)))])
+    return np.ascontiguousarray(rows.transpose(1, 0, 2))
 
 
 @jit
