@@ -24,10 +24,10 @@ from ase.io import write
 
 from funnel_bo import Coordinator, FunnelModel, FunnelModelBatch, acquisition
 from funnel_bo.hmc import sample
+from funnel_bo.moves.disturbances import random_cluster
 from funnel_bo.potentials import Gupta, LennardJones, Morse, SuttonChen
 from funnel_bo.rff import InverseDistanceKernel, RFFModel
 from funnel_bo.search import find_minimum
-from funnel_bo.search.moves import random_cluster
 from funnel_bo.stopping import LCModelStopper
 from funnel_bo.structure import cna_fractions, ptm_fractions, read_structures
 from funnel_bo.tuning import LCModelPruner, tune_hyperparameters

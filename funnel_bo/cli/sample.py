@@ -68,7 +68,8 @@ def sample(
     from funnel_bo import hmc
     from funnel_bo._support import checks
     from funnel_bo.rff import RFFModel
-    from funnel_bo.structure.files import read_structures, write_structures
+    from funnel_bo.structure.files import read_structures
+    from funnel_bo.structure.writing import write_structures
 
     if kt is not None and temperature is not None:
         raise ValueError("give --temperature or --kT, not both")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from funnel_bo._support.policies import POLICIES
+from funnel_bo._support.policies import SEARCH_POLICIES
 from funnel_bo.cli.gin_options import BindingsOption, configured, split_gin_files, without_none
 from funnel_bo.cli.output import JsonFlag, print_json, printable, progress_bar, say, working
 from funnel_bo.cli.potentials import ParamOption, PotentialOption, build_potential
@@ -42,7 +42,7 @@ def _executor(scheduler: str | None, workers: int) -> Iterator[Any]:
 
 def _with_stored_settings(options: dict[str, Any], names: Iterable[str], out: Path | None) -> dict[str, Any]:
     """A resumed run keeps the settings that are not given anew."""
-    from funnel_bo.search.folder import stored_settings
+    from funnel_bo.runs.folder import stored_settings
 
     stored = (stored_settings(out) if options.get("resume") and out else None) or {}
     if "budget" in options or "seconds" in options:
@@ -52,7 +52,7 @@ def _with_stored_settings(options: dict[str, Any], names: Iterable[str], out: Pa
 
 def _save_beside_earlier_ones(result: "SearchResult") -> Path:
     """Write the best structure in the working folder, under a name that is not yet taken."""
-    from funnel_bo.structure.files import write_structures
+    from funnel_bo.structure.writing import write_structures
 
     atoms = result.atoms
     stem = f"{atoms.get_chemical_formula() if atoms.numbers.any() else len(atoms)}-best"
@@ -100,7 +100,7 @@ def search(
     budget: Annotated[int | None, Option(help="The most calls of the potential. [default: by size]")] = None,
     seconds: Annotated[float | None, Option(help="A limit on the time.")] = None,
     seed: Annotated[int | None, Option(help="[default: 0]")] = None,
-    policy: Annotated[str | None, Option(help=f"{', '.join(POLICIES)}. [default: gibbon]")] = None,
+    policy: Annotated[str | None, Option(help=f"{', '.join(SEARCH_POLICIES)}. [default: gibbon]")] = None,
     stop_at: Annotated[float | None, Option(help="End the run on reaching this energy.")] = None,
     q: Annotated[int | None, Option("-q", "--q", help="The size of a wave. [default: 8]")] = None,
     workers: Annotated[int | None, Option(help="Threads, or processes for a calculator. [default: 1]")] = None,

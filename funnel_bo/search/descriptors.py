@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from funnel_bo._support import checks
-from funnel_bo.search.survey import ENVIRONMENTS, SIGNATURES, Survey
+from funnel_bo.moves.survey import ENVIRONMENTS, SIGNATURES, Survey
 from funnel_bo.structure.ptm import ptm_fractions
 
 DESCRIPTORS = ("default", "cna", "ptm")

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from funnel_bo.search.descent import LOOSE, TIGHT
-from funnel_bo.search.minimum import Minimum, bond_key
+from funnel_bo.search.minimum import LOOSE, TIGHT, Minimum, bond_key
 
 
 @dataclass(eq=False)

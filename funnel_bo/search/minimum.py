@@ -7,8 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from funnel_bo.search.ordering import ordering_counts
-from funnel_bo.search.survey import ENVIRONMENTS, Survey
+from funnel_bo.moves.ordering import ordering_counts
+from funnel_bo.moves.survey import ENVIRONMENTS, Survey
+
+# Tolerances on the energy: for a landing, for what may be the best, and for the result.
+LOOSE = 0.05
+TIGHT = 1e-6
+FINAL = 1e-11
+Morphology = tuple[int, ...]
 
 
 def bond_key(survey: Survey, species: np.ndarray) -> int:
@@ -17,7 +23,7 @@ def bond_key(survey: Survey, species: np.ndarray) -> int:
     return zlib.crc32(ordering_counts(survey, species).tobytes(), key) if species.any() else key
 
 
-def morphology_key(survey: Survey, species: np.ndarray) -> tuple[int, ...]:
+def morphology_key(survey: Survey, species: np.ndarray) -> Morphology:
     """Coarser than `bond_key`: the counts of environments, and in an alloy the kind of ordering."""
     key = survey.counts[ENVIRONMENTS].astype(int).tolist()
     if species.any():

@@ -155,14 +155,3 @@ def read_structures(path: storage.PathLike) -> list[Atoms]:
     except ValueError as error:
         raise ValueError(f"cannot read {file}: {error}") from error
     return frames
-
-
-def write_structures(path: storage.PathLike, frames: list[Atoms]) -> None:
-    """Write extended XYZ, whole or not at all."""
-    tidy = [frame.copy() for frame in frames]
-    for copy, frame in zip(tidy, frames, strict=True):
-        copy.calc = frame.calc
-        # A line break in a user's text would end the header line.
-        copy.info = {k: " ".join(v.splitlines()) if isinstance(v, str) else v for k, v in frame.info.items()}
-    with storage.replacing(path) as scratch:
-        ase.io.write(scratch, tidy, format="extxyz")

@@ -7,7 +7,7 @@ from ase.calculators.emt import EMT
 from ase.cluster import Icosahedron
 from ase.constraints import FixAtoms
 
-from funnel_bo._support.policies import POLICIES
+from funnel_bo._support.policies import SEARCH_POLICIES
 from funnel_bo.potentials import Gupta, LennardJones, Morse, SuttonChen
 from funnel_bo.search import SearchFailed, find_minimum
 from funnel_bo.structure import ptm_fractions
@@ -39,7 +39,7 @@ def test_other_published_minima(potential, composition, energy):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"policy": policy} for policy in POLICIES),
+        *({"policy": policy} for policy in SEARCH_POLICIES),
         *({"descriptor": d} for d in ("cna", "ptm", ptm_fractions)),
     ],
 )

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from funnel_bo.potentials import LennardJones
 from funnel_bo.structure import read_structures
-from funnel_bo.structure.files import write_structures
+from funnel_bo.structure.writing import write_structures
 
 POSITIONS = [[0.0, 0.0, 0.05], [1.5, -2.25, 0.0]]
 CLEAN = "2\ncomment\nCu 0.0 0.0 0.05\nAu 1.5 -2.25 0.0\n"

@@ -12,7 +12,8 @@ import pytest
 from ase.calculators.emt import EMT
 
 from funnel_bo.potentials import LennardJones, Morse
-from funnel_bo.search import RunNotSaved, SearchInterrupted, find_minimum, folder
+from funnel_bo.runs import folder
+from funnel_bo.search import RunNotSaved, SearchInterrupted, find_minimum
 from funnel_bo.structure import read_structures
 
 from clusters import ModelCalculator, same_run, true_energy
@@ -56,7 +57,8 @@ def test_a_signal_in_mid_wave_stops_cleanly_and_an_alloy_resumes_exactly(number,
 KILLED_RUN = """
 import sys
 from funnel_bo.potentials import LennardJones
-from funnel_bo.search import find_minimum, folder
+from funnel_bo.runs import folder
+from funnel_bo.search import find_minimum
 folder.RunFolder.checkpoint_is_due = True  # so that most kills land inside a write
 first = iter([True])
 find_minimum(LennardJones(), 31, 6000, seed=3, out=sys.argv[1], resume=True,

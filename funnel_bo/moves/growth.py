@@ -3,7 +3,7 @@
 import numpy as np
 
 from funnel_bo._support.compiled import dot, helper, jit, squared_distance, uniform
-from funnel_bo.search.sites import RANGE, TOO_CLOSE, add_sites, any_within, gather_near, pair_energy
+from funnel_bo.moves.sites import RANGE, TOO_CLOSE, add_sites, any_within, gather_near, pair_energy
 
 _MAX_ORDER = 6
 _ON_AXIS = 0.6  # an image this near its original is the same atom

@@ -1,6 +1,5 @@
 """find_minimum: check the request, calibrate or resume, and hand over to the run."""
 
-import logging
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -13,23 +12,24 @@ import torch
 from ase import Atoms
 
 from funnel_bo._support import checks, storage
-from funnel_bo._support.policies import POLICIES
+from funnel_bo._support.policies import SEARCH_POLICIES
 from funnel_bo.potentials.adapt import as_potential
 from funnel_bo.potentials.base import HostPotential, Potential
 from funnel_bo.potentials.builtin import CompiledPotential
 from funnel_bo.relax.requests import Units, evaluate_reduced, is_compiled
 from funnel_bo.relax.scales import find_units
-from funnel_bo.search import cluster
-from funnel_bo.search.descent import Terrain
+from funnel_bo.runs.folder import RunFolder
+from funnel_bo.runs.result import Progress, SearchResult
+from funnel_bo.runs.run import Limits, Run
+from funnel_bo.runs.workers import Job, Workers, pickled
 from funnel_bo.search.descriptors import describer
-from funnel_bo.search.folder import RunFolder
-from funnel_bo.search.result import Progress, SearchResult
-from funnel_bo.search.run import Limits, Run
-from funnel_bo.search.waves import Search, energy_spread
-from funnel_bo.search.workers import Job, Workers, pickled
-
-logger = logging.getLogger(__name__)
-_WINDOW = 2.0  # bond energies
+from funnel_bo.search.recipe import COMPILED_PACE, PAID_PACE, Recipe
+from funnel_bo.search.state import State
+from funnel_bo.search.terrain import Terrain
+from funnel_bo.system.box import check_box
+from funnel_bo.system.spacing import length_guess
+from funnel_bo.system.starts import reduced_start, template_and_starts
+from funnel_bo.system.system import System
 
 
 def default_budget(potential: Potential, n: int) -> int:
@@ -85,7 +85,7 @@ def find_minimum(
     started = time.monotonic()
     settings: dict[str, Any] = {
         "seed": checks.integer("seed", seed),
-        "policy": checks.one_of("policy", policy, POLICIES),
+        "policy": checks.one_of("policy", policy, SEARCH_POLICIES),
         "q": checks.integer("q", q, 1, 1_000),
         "length_scale": checks.optional(checks.positive, "length_scale", length_scale),
         "energy_scale": checks.optional(checks.positive, "energy_scale", energy_scale),
@@ -100,7 +100,7 @@ def find_minimum(
     describer(descriptor, 1.0)
     if resume and out is None:
         raise ValueError("resume needs out, the folder of the run")
-    template, starts = cluster.template_and_starts(composition, start)
+    template, starts = template_and_starts(composition, start)
     adapted = as_potential(potential, template if template.numbers.all() else None)
     adapted.check_atoms(template)
     in_this_process = isinstance(workers, int) and (workers == 1 or not isinstance(adapted, HostPotential))
@@ -118,23 +118,26 @@ def find_minimum(
         if isinstance(adapted, HostPotential):
             stack.enter_context(_one_torch_thread())
         if state is None:
-            guess = adapted.length_hint if isinstance(adapted, CompiledPotential) else cluster.length_guess(template)
+            guess = adapted.length_hint if isinstance(adapted, CompiledPotential) else length_guess(template)
             centre = np.zeros(3) if is_compiled(adapted) else template.cell.sum(0) / 2
             calibration = find_units(adapted, len(template), guess, centre, length_scale, energy_scale)
             units = calibration.units
         else:
             units = Units(**state["units"])
-        cluster.check_box(template, units.length)
-        terrain = _terrain(adapted, template, units, settings["window"])
-        search = Search(
-            terrain, describer(descriptor, units.length), policy, settings["q"], settings["seed"], max_isomers
-        )
+        check_box(template, units.length)
+        terrain = Terrain.of(System(template), adapted, units, settings["window"])
+        pace = COMPILED_PACE if is_compiled(adapted) else PAID_PACE
+        describe = describer(descriptor, units.length)
+        recipe = Recipe(terrain, describe, pace, policy, settings["q"], settings["seed"], max_isomers)
+        search = State(recipe)
         pool = Workers(workers, adapted, Job(shipped, template, units, terrain, uuid.uuid4().hex))
         stack.callback(pool.close)
-        run = Run(search, pool, Limits(budget, seconds, stop_at, settings["max_isomers"]), folder, progress, started)
+        run = Run(
+            recipe, search, pool, Limits(budget, seconds, stop_at, settings["max_isomers"]), folder, progress, started
+        )
         if state is None or folder is None:
             rng = np.random.default_rng(settings["seed"])
-            search.starts = [cluster.reduced_start(frame, units.length, terrain.closest, rng) for frame in starts]
+            search.starts = [reduced_start(frame, units.length, terrain.closest, rng) for frame in starts]
             search.cost.evaluations, search.cost.failures = calibration.calls, calibration.failures
         else:
             run.restore(state, folder.saved_best())
@@ -144,17 +147,7 @@ def find_minimum(
         return run.to_the_end()
 
 
-def _terrain(potential: Potential, template: Atoms, units: Units, window: float | None) -> Terrain:
-    species = np.unique(template.numbers, return_inverse=True)[1]
-    limits = cluster.bond_limits(template)
-    if species.any() and isinstance(potential, CompiledPotential):
-        logger.warning("%s treats all atoms alike, so the species' places mean nothing", potential.name)
-        species, limits = np.zeros_like(species), cluster.bond_limits(template[:1])
-    default = _WINDOW * energy_spread(len(template))
-    return Terrain(species, max((window or 0) / units.energy, default), is_compiled(potential), *limits)
-
-
-def _check_same_energies(potential: Potential, units: Units, search: Search, folder: RunFolder) -> None:
+def _check_same_energies(potential: Potential, units: Units, search: State, folder: RunFolder) -> None:
     """A name cannot tell two calculators' settings or two modules' weights apart, but an energy can."""
     if (best := search.best) is None:
         return

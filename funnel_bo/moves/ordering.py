@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from funnel_bo.search.survey import Survey
+from funnel_bo.moves.survey import Survey
 
 _SITE_TERMS = 4
 _RIDGE = 0.5

@@ -8,13 +8,13 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from funnel_bo._support import storage
+from funnel_bo.moves.survey import SIGNATURES
 from funnel_bo.relax.requests import Units
+from funnel_bo.runs.result import Isomer, SearchResult
 from funnel_bo.search.isomers import Entry
-from funnel_bo.search.result import Isomer, SearchResult
-from funnel_bo.search.survey import SIGNATURES
-from funnel_bo.search.waves import Search
+from funnel_bo.search.state import State
 from funnel_bo.structure.cna import CNA_NAMES, cna_fractions
-from funnel_bo.structure.files import write_structures
+from funnel_bo.structure.writing import write_structures
 
 
 def as_isomer(entry: Entry, template: Atoms, units: Units) -> Isomer:
@@ -31,7 +31,7 @@ def as_isomer(entry: Entry, template: Atoms, units: Units) -> Isomer:
     return Isomer(atoms, energy, largest_force, morphology, entry.times_found, entry.first_call)
 
 
-def as_result(search: Search, isomers: list[Isomer], units: Units, seconds: float, stopped_by: str) -> SearchResult:
+def as_result(search: State, isomers: list[Isomer], units: Units, seconds: float, stopped_by: str) -> SearchResult:
     cost, parents = search.cost, search.parents.values()
     bonds = np.array([parent.survey.counts[SIGNATURES] for parent in parents])
     shares = bonds[:, [0, 2]] / bonds.sum(1, keepdims=True).clip(1)
@@ -40,7 +40,7 @@ def as_result(search: Search, isomers: list[Isomer], units: Units, seconds: floa
         isomers=isomers,
         energy=isomers[0].energy,
         evaluations=cost.evaluations,
-        charged=cost.charged(search.n),
+        charged=cost.charged(len(search.species)),
         relaxations=cost.relaxations,
         failures=cost.failures,
         seconds=seconds,

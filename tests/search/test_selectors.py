@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import pdist
 
+from funnel_bo.moves.disturbances import random_cluster
+from funnel_bo.moves.regrowth import REGROWTHS
+from funnel_bo.moves.surface import rearrange_surface
+from funnel_bo.moves.survey import Survey
 from funnel_bo.potentials import LennardJones
-from funnel_bo.search import find_minimum, moves
-from funnel_bo.search.steering import Steering, estimate_landing
-from funnel_bo.search.surface import rearrange_surface
-from funnel_bo.search.survey import Survey
+from funnel_bo.search import find_minimum
+from funnel_bo.search.selectors import ByEstimate, Preview
 
 from clusters import LJ_MINIMA, MACKAY
 
@@ -22,23 +24,25 @@ def test_steering_beats_its_control():
 
 
 def test_a_compact_proposal_is_expected_to_land_lower():
-    loose = moves.random_cluster(55, np.random.default_rng(0))
-    assert estimate_landing(MACKAY, Survey.of(MACKAY))[0] < estimate_landing(loose, Survey.of(loose))[0] - 10
+    loose = random_cluster(55, np.random.default_rng(0))
+    selector = ByEstimate(REGROWTHS.shares)
+    previews = [Preview(np.ones(1), selector.estimate(x, Survey.of(x))[0]) for x in (loose, MACKAY)]
+    assert previews[1].estimate < previews[0].estimate - 10 and selector.choose(previews, 1) == [1]
 
 
 def test_picked_symmetries_gain_and_none_dies_out():
-    steering = Steering("gibbon", 1.0, seed=0)
-    assert steering.symmetry_shares() == pytest.approx(moves.SYMMETRY_SHARES)
+    steering = ByEstimate(REGROWTHS.shares)
+    assert steering.shares() == pytest.approx(REGROWTHS.shares)
     for _ in range(200):
         steering.start_tallying(range(6))
         steering.tally(2, 0.0)
-    shares = steering.symmetry_shares()
-    assert shares.sum() == pytest.approx(1) and shares.argmax() == 2 and (shares > 0.3 * moves.SYMMETRY_SHARES).all()
+    shares = steering.shares()
+    assert shares.sum() == pytest.approx(1) and shares.argmax() == 2 and (shares > 0.3 * REGROWTHS.shares).all()
 
 
 @pytest.mark.parametrize(("regrown", "disturbed", "share"), [(1.0, 0.0, 0.1), (0.0, 1.0, 1.0)])
 def test_disturbances_follow_what_they_find(regrown, disturbed, share):
-    steering = Steering("gibbon", 1.0, seed=0)
+    steering = ByEstimate(REGROWTHS.shares)
     for _ in range(100):
         steering.tally(0, regrown)
         steering.tally(None, disturbed)

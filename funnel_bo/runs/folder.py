@@ -13,9 +13,10 @@ from filelock import FileLock, Timeout
 
 from funnel_bo import __version__
 from funnel_bo._support import storage
-from funnel_bo.search.report import write_isomers
-from funnel_bo.search.result import Isomer, SearchResult
-from funnel_bo.structure.files import read_structures, write_structures
+from funnel_bo.runs.report import write_isomers
+from funnel_bo.runs.result import Isomer, SearchResult
+from funnel_bo.structure.files import read_structures
+from funnel_bo.structure.writing import write_structures
 
 logger = logging.getLogger(__name__)
 _CHECKPOINT = storage.Format("search checkpoint")
@@ -141,7 +142,7 @@ class RunFolder:
             self._saved_energy = isomer.energy
 
     def write_result(self, result: SearchResult) -> None:
-        from funnel_bo.search.figure import draw
+        from funnel_bo.runs.figure import draw
 
         self.write_best(result.isomers[0], final=True)
         write_isomers(self.path, result.isomers)

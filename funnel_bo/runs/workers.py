@@ -21,7 +21,8 @@ from funnel_bo.potentials.adapt import as_potential
 from funnel_bo.potentials.base import HostPotential, Potential
 from funnel_bo.potentials.calculator import CalculatorPotential
 from funnel_bo.relax import requests
-from funnel_bo.search.descent import Outcome, Task, Terrain, descend
+from funnel_bo.search.descent import Outcome, Task, descend
+from funnel_bo.search.terrain import Terrain
 
 logger = logging.getLogger(__name__)
 _MAX_CRASHES = 3  # in one wave, before its unfinished descents count as lost

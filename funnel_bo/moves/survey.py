@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from funnel_bo._support.compiled import helper, jit, squared_distance
-from funnel_bo.search.sites import RANGE, atoms_near, pair_energy
+from funnel_bo.moves.sites import RANGE, atoms_near, pair_energy
 from funnel_bo.structure.cna import OTHER, environment, signature
 
 BOND = 1.22

@@ -7,7 +7,7 @@ an integer minimum, which vectorises where a floating-point argmin does not.
 import numpy as np
 
 from funnel_bo._support.compiled import helper, jit, stream, uniform
-from funnel_bo.search.sites import RANGE, add_sites, pair_energy, room_for
+from funnel_bo.moves.sites import RANGE, add_sites, pair_energy, room_for
 
 _INDEX_BITS, _STEPS_PER_BOND = 14, 128  # room for 16,384 sites and energies up to 1,024
 _BOND = _STEPS_PER_BOND << _INDEX_BITS

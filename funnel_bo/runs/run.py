@@ -9,15 +9,19 @@ from typing import Any
 
 from ase import Atoms
 
-from funnel_bo.search.descent import FINAL, LOOSE, TIGHT, Outcome, Task
-from funnel_bo.search.folder import RunFolder
-from funnel_bo.search.interrupts import Interrupts
+from funnel_bo.runs.folder import RunFolder
+from funnel_bo.runs.interrupts import Interrupts
+from funnel_bo.runs.report import as_isomer, as_result
+from funnel_bo.runs.result import Progress, RunNotSaved, SearchFailed, SearchInterrupted, SearchResult
+from funnel_bo.runs.workers import Workers
+from funnel_bo.search import waves
+from funnel_bo.search.descent import Outcome, Task
 from funnel_bo.search.isomers import Entry, Isomers
-from funnel_bo.search.minimum import Minimum
-from funnel_bo.search.report import as_isomer, as_result
-from funnel_bo.search.result import Progress, RunNotSaved, SearchFailed, SearchInterrupted, SearchResult
-from funnel_bo.search.waves import Search, Wave
-from funnel_bo.search.workers import Workers
+from funnel_bo.search.minimum import FINAL, LOOSE, TIGHT, Minimum
+from funnel_bo.search.recipe import Recipe
+from funnel_bo.search.refiners import Polish
+from funnel_bo.search.state import State
+from funnel_bo.search.waves import Wave
 
 logger = logging.getLogger(__name__)
 _LOST_IN_A_ROW = 30
@@ -44,7 +48,8 @@ class Run:
 
     def __init__(
         self,
-        search: Search,
+        recipe: Recipe,
+        search: State,
         workers: Workers,
         limits: Limits,
         folder: RunFolder | None,
@@ -52,6 +57,7 @@ class Run:
         started: float,
     ) -> None:
         self.search, self.workers, self.limits, self.folder = search, workers, limits, folder
+        self.recipe = recipe
         self.progress, self.started = progress, started
         self.units, self.template = workers.job.units, workers.job.template
         self.wave: Wave | None = None
@@ -80,7 +86,7 @@ class Run:
                 stopped_by = "interrupt"
             self._checkpoint()
             if self.wave is not None:
-                self.search.absorb(self.wave, self.outcomes)
+                waves.absorb(self.recipe, self.search, self.wave, self.outcomes)
             best = self.search.best
             if self.saved is not None and (best is None or self.saved.energy < best.energy - _STOP_TOLERANCE):
                 self.search.keep(self.saved, self.saved.call)
@@ -102,10 +108,10 @@ class Run:
             if best is not None and calls < _LEAST_USEFUL_CALLS:
                 return "budget"
             with interrupts.allowed():
-                self.wave = wave = search.plan()
+                self.wave = wave = waves.plan(self.recipe, search)
             # Until there is one structure to report, the budget does not bind.
             share = calls // len(wave.proposals) if best is not None else max(calls // len(wave.proposals), 1000)
-            tasks = dict(enumerate(search.tasks(wave, max(share, _LEAST_USEFUL_CALLS))))
+            tasks = dict(enumerate(waves.tasks(self.recipe, search, wave, max(share, _LEAST_USEFUL_CALLS))))
             affordable = len(tasks) if share >= _LEAST_USEFUL_CALLS else calls // _LEAST_USEFUL_CALLS
             # Work done early would go uncounted if the run ended first, so none is started near an end.
             early = wave.ahead if share >= _AMPLE_CALLS and limits.stop_at is None else []
@@ -113,7 +119,7 @@ class Run:
                 return "seconds"
             if affordable < len(tasks) or any(outcome.cut_short for outcome in self.outcomes.values()):
                 self.last_whole_state = self._state()
-            search.absorb(wave, self.outcomes)
+            waves.absorb(self.recipe, search, wave, self.outcomes)
             self.wave, self.outcomes = None, {}
 
     def _calls_for_waves(self) -> int:
@@ -179,11 +185,13 @@ class Run:
         try:
             while waiting and (not polished.entries or (everything and len(polished.entries) < limits.max_isomers)):
                 left = math.inf if limits.budget is None else limits.budget - search.cost.evaluations
-                count = int(min(search.q, len(waiting), left // (2 * _CALLS_PER_ISOMER))) if polished.entries else 1
+                count = (
+                    int(min(self.recipe.q, len(waiting), left // (2 * _CALLS_PER_ISOMER))) if polished.entries else 1
+                )
                 if count < 1:
                     break
                 calls = int(min(_POLISH_CALLS, left // count)) if polished.entries else 10 * _POLISH_CALLS
-                tasks = {k: Task(waiting[k].minimum.positions, "polish", (0,), calls) for k in range(count)}
+                tasks = {k: Task(waiting[k].minimum.positions, Polish(), (0,), calls) for k in range(count)}
                 with interrupts.allowed():
                     outcomes = dict(self.workers.run(tasks))
                 for slot in range(count):

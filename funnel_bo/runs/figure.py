@@ -8,8 +8,8 @@ from ase.data.colors import jmol_colors
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 
-from funnel_bo.search.result import SearchResult
-from funnel_bo.search.waves import energy_spread
+from funnel_bo.runs.result import SearchResult
+from funnel_bo.search.terrain import energy_spread
 
 
 def _draw_history(axes: Any, result: SearchResult, span: float) -> None:

@@ -1,19 +1,35 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+from ase import Atoms
 from ase.cluster import Decahedron
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import pdist
 
-from funnel_bo.search import moves
-from funnel_bo.search.ordering import Lattice, SwapEvidence, inherit, reorder
-from funnel_bo.search.surface import rearrange_surface
-from funnel_bo.search.survey import ENVIRONMENTS, SIGNATURES, Survey, is_whole
+from funnel_bo.moves.disturbances import DISTURBANCES
+from funnel_bo.moves.move import InRealUnits, Space
+from funnel_bo.moves.ordering import Lattice, SwapEvidence, inherit, reorder
+from funnel_bo.moves.regrowth import REGROWTHS
+from funnel_bo.moves.surface import rearrange_surface
+from funnel_bo.moves.survey import ENVIRONMENTS, SIGNATURES, Survey, is_whole
 from funnel_bo.structure import cna_fractions
+from funnel_bo.system.system import System
 
 from clusters import MACKAY
 
 MARKS = Decahedron("Cu", 2, 2, 1, latticeconstant=2**0.5).positions
+
+
+def moved(move, positions, rng):
+    space = Space(System(Atoms(f"Cu{len(positions)}")), 2.5, np.full(3, 10.0), np.zeros(len(positions), int))
+    return move.propose(SimpleNamespace(positions=positions, survey=Survey.of(positions)), space, rng).positions
+
+
+def test_a_move_in_real_units_is_converted_both_ways():
+    doubled = moved(InRealUnits(lambda positions, system, rng: 2 * positions), MACKAY, None)
+    np.testing.assert_allclose(doubled, 2 * MACKAY + 4)
 
 
 @pytest.mark.parametrize("positions", [MACKAY, MARKS])
@@ -26,15 +42,15 @@ def test_the_survey_agrees_with_the_public_analysis(positions):
 @given(st.integers(0, 10_000), st.integers(2, 55))
 def test_moves_keep_every_atom_and_overlap_none(seed, n):
     rng, parent = np.random.default_rng(seed), MACKAY[:n].copy()
-    child = moves.regrow(parent, Survey.of(parent), seed % 6, rng)[0]
+    child = moved(REGROWTHS.moves[seed % 6], parent, rng)
     assert (parent == MACKAY[:n]).all()
-    for positions in (child, rearrange_surface(child, rng)[0], moves.disturb(parent, rng)):
+    for positions in (child, rearrange_surface(child, rng)[0], moved(DISTURBANCES, parent, rng)):
         assert positions.shape == (n, 3) and pdist(positions).min() > 0.69
 
 
 def test_regrowth_builds_other_morphologies_from_an_icosahedron():
-    rng, survey = np.random.default_rng(0), Survey.of(MACKAY)
-    shares = np.array([cna_fractions(moves.regrow(MACKAY, survey, k % 6, rng)[0]) for k in range(200)])
+    rng = np.random.default_rng(0)
+    shares = np.array([cna_fractions(moved(REGROWTHS.moves[k % 6], MACKAY, rng)) for k in range(200)])
     no_centre = shares[:, 2] == 0
     assert (no_centre & (shares[:, 3] > 0)).any() and (no_centre & (shares[:, 3] == 0) & (shares[:, 0] > 0)).any()
 

@@ -1,4 +1,4 @@
-"""What is being searched for: the atoms, their box, and the structures to start from."""
+"""The atoms that the potential sees, and the structures to start from."""
 
 import logging
 import math
@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
-from ase.data import atomic_numbers, covalent_radii
+from ase.data import atomic_numbers
 from ase.formula import Formula
 
 from funnel_bo._support import checks
-from funnel_bo.search.moves import separate
 from funnel_bo.structure.files import read_structures
 from funnel_bo.structure.neighbours import coordinates, neighbour_distance
+from funnel_bo.system.box import unwrapped
+from funnel_bo.system.spacing import separate
 
 logger = logging.getLogger(__name__)
 MAX_ATOMS = 2_000
 # What a run writes about each structure; it must not reach a calculator or the next run's files.
 _RESULT_KEYS = ("energy", "free_energy", "rank", "gap", "times_found", "first_call")
 _PASSED_ARRAYS = ("initial_charges", "initial_magmoms", "masses")
-_VACUUM = 2.0  # neighbour distances between a cluster and its periodic images
 
 
 def read_starts(start: Any) -> list[Atoms]:
@@ -99,37 +99,9 @@ def template_and_starts(composition: Any, start: Any) -> tuple[Atoms, list[Atoms
     return template, starts
 
 
-def length_guess(template: Atoms) -> float:
-    return 2 * float(covalent_radii[template.numbers].mean()) if template.numbers.all() else 1.1
-
-
-def bond_limits(template: Atoms) -> tuple[float, float]:
-    """In neighbour distances: nearer than the first is a collapse, and farther than the second is no bond."""
-    radii = covalent_radii[template.numbers]
-    return 0.5 * radii.min() / radii.mean(), 1.6 * radii.max() / radii.mean()
-
-
-def check_box(template: Atoms, length: float) -> None:
-    """Refuse a periodic cell unless it is only a box around the cluster."""
-    if not template.pbc.any():
-        return
-    needed = length * (1.15 * len(template) ** (1 / 3) + _VACUUM)
-    widths = np.where(template.cell.lengths() > 0, 1 / template.cell.complete().reciprocal().lengths(), 0)
-    if (narrowest := widths[template.pbc].min()) < needed:
-        raise ValueError(
-            f"the periodic cell is {narrowest:.3g} across, but this cluster needs {needed:.3g} to stay clear of "
-            "its images; periodic structures are not supported, so enlarge the cell or turn pbc off"
-        )
-
-
 def reduced_start(frame: Atoms, length: float, closest: float, rng: np.random.Generator) -> np.ndarray:
     """A starting structure in reduced units, in one piece across the box's faces, and free of overlaps."""
-    positions = frame.positions
-    if frame.pbc.any():
-        fractions = frame.get_scaled_positions()
-        # The circular mean finds the cluster's centre even when it is wrapped.
-        centre = np.angle(np.exp(2j * math.pi * fractions).mean(0)) / (2 * math.pi)
-        positions = (fractions - np.round(fractions - centre) * frame.pbc) @ frame.cell.complete()
+    positions = unwrapped(frame)
     own = neighbour_distance(positions)
     if 0 < own < math.inf and not 0.85 < own / length < 1.2:
         logger.info("rescaling a starting structure from a neighbour distance of %.4g to %.4g", own, length)

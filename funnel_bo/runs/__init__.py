@@ -1,0 +1,1 @@
+"""What surrounds a search: the request, the loop, the folder and the report."""

@@ -1,0 +1,39 @@
+"""The parts of a direct search, put together by the price of a call."""
+
+import math
+from dataclasses import dataclass
+
+from funnel_bo.moves.disturbances import DISTURBANCES
+from funnel_bo.moves.move import Mixture, Move
+from funnel_bo.moves.regrowth import REGROWTHS
+from funnel_bo.search.descriptors import Describe
+from funnel_bo.search.terrain import Terrain
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How a wave is filled, by the number of waves since the last gain."""
+
+    narrow_until: int  # till then the selector may pick fewer than q; later its favourites are in doubt
+    most_disturbances: int
+    least_disturbances: int
+    all_disturbances_after: float
+
+
+# A descent takes less time than planning it does.
+COMPILED_PACE = Pace(narrow_until=80, most_disturbances=1, least_disturbances=0, all_disturbances_after=math.inf)
+# Full waves keep workers or a device busy, and real materials are less like the pair model.
+PAID_PACE = Pace(narrow_until=0, most_disturbances=3, least_disturbances=1, all_disturbances_after=8)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    terrain: Terrain
+    describe: Describe
+    pace: Pace
+    policy: str
+    q: int
+    seed: int
+    max_isomers: int
+    screened: Mixture = REGROWTHS  # the selector judges their candidates
+    disturbance: Move = DISTURBANCES  # always relaxed

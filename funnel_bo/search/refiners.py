@@ -1,0 +1,74 @@
+"""The ways to descend from a candidate on the potential itself."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from funnel_bo.relax.requests import Procedure
+from funnel_bo.search.descent import Descent
+from funnel_bo.search.minimum import FINAL
+
+
+@dataclass(frozen=True)
+class Settle:
+    """Relax, improve the surface and the ordering while that pays, and tighten the lowest minimum."""
+
+    patience: int = 15
+    rearranges_first: bool = False
+    rearranges_within: float = 2.8  # windows above the best, beyond which a surface is not worth the work
+    may_give_up: bool = True  # on a relaxation that is not heading into the window
+    fruitless_swaps: int = 3
+    swap_temperature: float = 0.0
+
+    def refine(self, descent: Descent) -> Procedure[None]:
+        task = descent.task
+        if not self.may_give_up:
+            descent.ceiling = math.inf
+        start = descent.rearranged(task.positions)[0] if self.rearranges_first else task.positions
+        current = yield from descent.land(start)
+        if current is None:
+            return
+        if current.energy <= task.best + self.rearranges_within * descent.terrain.window:
+            current = yield from descent.improve_surface(current)
+        yield from descent.improve_ordering(current, self.fruitless_swaps, self.swap_temperature)
+        yield from descent.tighten()
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """Try arrangements of a minimum's surface that the pair model cannot tell apart."""
+
+    patience: int = 15
+    tries: int = 2
+    tolerance: float = 1e-3
+
+    def refine(self, descent: Descent) -> Procedure[None]:
+        task = descent.task
+        for _ in range(self.tries):
+            positions = descent.rearranged(task.positions, shuffle=True)[0]
+            if not np.array_equal(positions, task.positions):
+                yield from descent.land(positions, task.best, self.tolerance)
+        yield from descent.tighten()
+
+
+@dataclass(frozen=True)
+class Polish:
+    """Converge a minimum for the result."""
+
+    patience: int = 15
+    tries: int = 3  # a faulty call must not lose it
+
+    def refine(self, descent: Descent) -> Procedure[None]:
+        for _ in range(self.tries):
+            polished = yield from descent.relax(descent.task.positions, FINAL)
+            if polished is not None:
+                descent.outcome.minima.append(polished)
+                return
+
+
+SMOOTH = Settle()
+ROUGH = Settle(rearranges_first=True, rearranges_within=1.3)
+DISORDERED = Settle(patience=45)
+GIVEN = Settle(rearranges_within=math.inf, may_give_up=False)
+ORDERING_WALK = Settle(fruitless_swaps=8, swap_temperature=0.015)
