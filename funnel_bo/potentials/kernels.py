@@ -154,9 +154,15 @@ def _embedded_sum(is_gupta: bool, is_alloy: bool, table: np.ndarray, x: np.ndarr
     return energy
 
 
-@inlined
-def _energy(kind: int, is_alloy: bool, table: np.ndarray, x: np.ndarray, gradient: np.ndarray) -> float:
-    """Every flag is a constant where it is pasted in, so each variant is compiled without the others' work."""
+@helper
+def energy_by_axis(kind: int, parameters: np.ndarray, x: np.ndarray, gradient: np.ndarray) -> float:
+    """The energy of ``(3, n)`` coordinates; the gradient is written in place.
+
+    ``parameters`` is a vector for one element, or an alloy's `alloy_table`. They differ in type, so every flag
+    below is a constant, and each variant is compiled without the others' work.
+    """
+    is_alloy = parameters.ndim == 3
+    table = parameters.reshape(1, -1, 1) if parameters.ndim == 1 else parameters
     if kind == LENNARD_JONES:
         return _pair_sum(False, is_alloy, table, x, gradient)
     if kind == MORSE:
@@ -164,28 +170,6 @@ def _energy(kind: int, is_alloy: bool, table: np.ndarray, x: np.ndarray, gradien
     if kind == GUPTA:
         return _embedded_sum(True, is_alloy, table, x, gradient)
     return _embedded_sum(False, is_alloy, table, x, gradient)
-
-
-@helper
-def _element_energy(kind: int, table: np.ndarray, x: np.ndarray, gradient: np.ndarray) -> float:
-    return _energy(kind, False, table, x, gradient)
-
-
-@helper
-def _alloy_energy(kind: int, table: np.ndarray, x: np.ndarray, gradient: np.ndarray) -> float:
-    return _energy(kind, True, table, x, gradient)
-
-
-@helper
-def energy_by_axis(kind: int, parameters: np.ndarray, x: np.ndarray, gradient: np.ndarray) -> float:
-    """The energy of ``(3, n)`` coordinates; the gradient is written in place.
-
-    ``parameters`` is a vector for one element, or an alloy's table from `alloy_table`. They differ in type, so the
-    alloys' code is compiled only for those who use it.
-    """
-    if parameters.ndim == 1:
-        return _element_energy(kind, parameters.reshape(1, -1, 1), x, gradient)
-    return _alloy_energy(kind, parameters, x, gradient)
 
 
 def alloy_table(by_pair: np.ndarray, species: np.ndarray) -> np.ndarray:
