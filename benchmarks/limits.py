@@ -83,7 +83,7 @@ def fit(atoms, **options):
     frames = [Atoms(f"Cu{atoms}", Octahedron("Cu", 7).positions[:atoms], calculator=EMT()) for _ in range(40)]
     for seed, frame in enumerate(frames):
         frame.rattle(0.05, seed)
-    RFFModel.fit(frames, **options)
+    RFFModel.fit(frames, fixed_order=True, **options)
 
 
 def tune(trials):

@@ -17,7 +17,11 @@ def true_energy(positions):
 
 
 def frames(count, seed=0):
-    positions = torch.tensor(SHAPE + np.random.default_rng(seed).normal(0, 0.05, (count, 5, 3)), requires_grad=True)
+    return labelled(SHAPE + np.random.default_rng(seed).normal(0, 0.05, (count, 5, 3)))
+
+
+def labelled(positions):
+    positions = torch.tensor(positions, requires_grad=True)
     energies = true_energy(positions)
     forces = -torch.autograd.grad(energies.sum(), positions)[0]
     structures = [Atoms(SYMBOLS, x) for x in positions.detach().numpy()]

@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "structure": set(),
     "potentials": {"structure"},
     "relax": {"structure", "potentials"},
-    "rff": {"structure", "potentials"},
+    "rff": {"structure", "potentials", "system"},
     "hmc": {"structure", "potentials"},
     "system": {"structure"},
     "moves": {"structure", "system"},

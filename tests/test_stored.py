@@ -39,7 +39,7 @@ def test_surrogates(kind, expected):
 
 def test_energy_model(expected):
     model = RFFModel.load("RFFModel.zip")
-    np.testing.assert_allclose([float(model(SHAPE)), float(model.variance(SHAPE)[0])], expected["RFFModel"], rtol=1e-6)
+    np.testing.assert_allclose([model(SHAPE).item(), float(model.variance(SHAPE)[0])], expected["RFFModel"], rtol=1e-6)
 
 
 def test_run_folder(expected):

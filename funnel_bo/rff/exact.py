@@ -89,7 +89,7 @@ class InverseDistanceKernel:
 
     def __call__(self, a: Atoms, b: Atoms, frozen: Any = None) -> float:
         """The prior covariance of two structures' energies."""
-        mask = frozen_mask(frozen, a)
+        mask = frozen_mask(frozen, [a])
         pairs = Pairs.of(mask, resolve_device(None))
         first, second = (pairs.measure(as_positions(atoms.positions))[0].numpy() for atoms in (a, b))
         exponent = (((first - second) / self.pair_scales(a.numbers, mask)) ** 2).sum()
@@ -102,7 +102,7 @@ class InverseDistanceKernel:
         """
         frames = list(frames)
         data = Frames.read(frames, resolve_device(device))
-        mask = frozen_mask(frozen, frames[0])
+        mask = frozen_mask(frozen, frames)
         pairs = Pairs.of(mask, data.positions.device)
         inverse, jacobian, targets = _training_rows(pairs, data.spread(max(_FITTED_ROWS // (3 * len(pairs.moving)), 2)))
         names, kinds = np.unique(_pair_names(data.numbers, mask), return_inverse=True)
@@ -148,7 +148,7 @@ class ExactGP(Potential):
     ) -> None:
         frames = list(frames)
         data = Frames.read(frames, resolve_device(device))
-        mask = frozen_mask(frozen, frames[0])
+        mask = frozen_mask(frozen, frames)
         self.pairs, self.offset = Pairs.of(mask, data.positions.device), data.energies.mean()
         checks.integer("the exact GP's number of rows", len(data) * (1 + 3 * len(self.pairs.moving)), 1, MAX_ROWS)
         noises = checks.positive("noise_var", noise_var), checks.positive("grad_noise_var", grad_noise_var)

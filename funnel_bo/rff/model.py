@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,78 +13,78 @@ from torch import Tensor
 from funnel_bo._support import checks, storage
 from funnel_bo._support.tensors import Device, bookkeeping, resolve_device
 from funnel_bo.potentials.base import Potential, as_positions
-from funnel_bo.rff import training
+from funnel_bo.rff import schema, training
 from funnel_bo.rff.calculator import RFFCalculator
 from funnel_bo.rff.exact import InverseDistanceKernel
 from funnel_bo.rff.features import Features
 from funnel_bo.rff.frames import Frames, check_atoms, frozen_mask
+from funnel_bo.rff.order import familiar_order, first_misordered
 from funnel_bo.rff.pairs import Pairs, pair_images, pair_list
 from funnel_bo.rff.pinning import pyro_potential
 from funnel_bo.rff.predictor import Predictor
-from funnel_bo.rff.regression import Regression, variance_factor
-from funnel_bo.rff.symmetry import find_permutations
-from funnel_bo.rff.wall import wall_limits, widest_safe_wall
+from funnel_bo.rff.regression import Regression
+from funnel_bo.rff.state import JACOBIAN_ENTRIES, ModelState
+from funnel_bo.rff.symmetry import find_permutations, has_too_many_orders
+from funnel_bo.rff.wall import Wall
 
-_FORMAT = storage.Format("RFFModel")
 MAX_FEATURES = 20_000
+LEAST_FRAMES_TO_FIT = 10
 _CALIBRATION_FRAMES = 200
-_JACOBIAN_ENTRIES = 2**24  # held at once
-_LEAST_FRAMES_TO_FIT = 10
 
 
-@dataclass(frozen=True)
-class _State:
-    """All that is stored, in float64."""
-
-    frozen: np.ndarray
-    features: Features
-    regression: Regression
-    witnesses: Frames  # in the regression, but unseen by any training of the frequencies
-    wall: Tensor | None
-    familiar: Frames | None = None  # some that the frequencies were trained on
-    variance_factors: tuple[float, float] = (1.0, 1.0)
-
-
-_RECORDS = {record.__name__: record for record in (_State, Features, Regression, Frames)}
-
-
-def _to_tree(value: Any) -> Any:
-    if is_dataclass(value):
-        return {"record": type(value).__name__, **{f.name: _to_tree(getattr(value, f.name)) for f in fields(value)}}
-    return {"tensor": value.cpu().numpy()} if isinstance(value, Tensor) else value
-
-
-def _from_tree(node: Any, device: torch.device) -> Any:
-    if not isinstance(node, dict):
-        return node
-    if "tensor" in node:
-        return torch.from_numpy(node["tensor"]).to(device)
-    return _RECORDS[node["record"]](**{k: _from_tree(v, device) for k, v in node.items() if k != "record"})
+def _trained(
+    data: Frames,
+    frozen: np.ndarray,
+    n_features: int,
+    steps: int,
+    rng: np.random.Generator,
+    progress: Callable[[int, int], None] | None,
+) -> ModelState:
+    """Trained frequencies, with a regression that is still empty."""
+    pairs = Pairs.of(frozen, data.positions.device)
+    order = rng.permutation(len(data)).tolist()
+    permutations = find_permutations(data.numbers, frozen, data.positions.cpu().numpy())
+    images = torch.from_numpy(pair_images(frozen, permutations)).to(data.positions.device)
+    n_witnesses = min(max(len(data) // 16, 30), len(data) // 5, _CALIBRATION_FRAMES)
+    room = max(8 * JACOBIAN_ENTRIES // (images.shape[1] * 3 * len(pairs.moving)), LEAST_FRAMES_TO_FIT)
+    seen = data[order[n_witnesses:][:room]]
+    inverse, jacobian, slopes = pairs.internal_rows(seen.positions, seen.gradients)
+    rows = (inverse, jacobian, seen.energies, slopes)
+    features, unit = training.train_features(pair_list(frozen), images, rows, n_features, steps, rng, progress)
+    noises = training.NOISE_VAR * unit**2, training.GRAD_NOISE_VAR * unit**2
+    regression = Regression.empty(features, *noises, float(data.energies.mean()))
+    witnesses = data[order[:n_witnesses]]
+    return ModelState(frozen, permutations, features, regression, witnesses, familiar=seen.spread(_CALIBRATION_FRAMES))
 
 
-def _variance_factors(features: Features, regression: Regression, pairs: Pairs, frames: Frames) -> tuple[float, float]:
-    """For energies and for gradients, from leaving each of ``frames`` out of the regression in turn."""
-    scores, chunk = [], features.frames_per_chunk(1 + 3 * len(pairs.moving))
-    for part in (frames[start : start + chunk] for start in range(0, len(frames), chunk)):
-        targets = [(part.energies - regression.offset)[:, None], part.gradients[:, pairs.moving].flatten(1)]
-        scores.append(regression.left_out_scores(features.rows(*pairs.jacobian(part.positions)), torch.cat(targets, 1)))
-    return variance_factor(torch.cat(scores)[:, 0]), variance_factor(torch.cat(scores)[:, 1:])
+def _wall_around(data: Frames, state: ModelState) -> Wall:
+    return Wall.around(state.pairs.measure(data.positions)[0], data.energies, state.features.images)
+
+
+def _upgrade_state_dict(model: "RFFModel", state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Runs before torch copies the weights, so that a blank model has room for them."""
+    if (tree := state_dict.get(prefix + "_extra_state")) is None:
+        return
+    with bookkeeping():
+        tree = schema.FORMAT.upgraded(tree, tree.get("format_version", 1), "the state_dict")
+        model._install(schema.from_tree(tree, model.weights.device))
+    if "weights" in tree:  # version 1 had no parameter
+        state_dict[prefix + "weights"] = model.weights.detach().clone()
 
 
 class RFFModel(torch.nn.Module, Potential):
     """An energy model of one fixed set of atoms. Make it with `fit`, or with `build` from a kernel.
 
-    Positions are ``(..., n, 3)``. Energies come out in float64 even after ``.float()``.
+    Positions are ``(..., n, 3)``. Energies come out in float64 even after ``.float()``. The one parameter,
+    ``weights``, holds each cosine's coefficient in eV.
     """
-
-    _like: Tensor
 
     def __init__(self, device: Device | None = None) -> None:
         super().__init__()
-        # Follows .to(), and so tells the device and the precision of predictions.
-        self.register_buffer("_like", torch.zeros(0, dtype=torch.float64, device=resolve_device(device)), False)
-        self._stored: _State | None = None
+        self.weights = torch.nn.Parameter(torch.zeros(0, dtype=torch.float64, device=resolve_device(device)))
+        self._stored: ModelState | None = None
         self._predictor: Predictor | None = None
+        self.register_load_state_dict_pre_hook(_upgrade_state_dict)
 
     # Making a model
 
@@ -97,17 +97,17 @@ class RFFModel(torch.nn.Module, Potential):
         grad_noise_var: float = 1e-4,
         frozen: Any = None,
         seed: int = 0,
-        **keys: str | None,
+        **label_options: Any,
     ) -> Self:
         """Draw features of ``kernel`` and regress on them. This converges to `ExactGP`, and has no wall.
 
-        ``keys`` may be ``energy_key`` and ``forces_key``, where the frames use unusual ones.
+        ``label_options`` are those of `read_labels`, such as ``energy_key`` and ``energy_unit``.
         """
         count = checks.integer("n_features", n_features, 1, MAX_FEATURES)
         noises = checks.positive("noise_var", noise_var), checks.positive("grad_noise_var", grad_noise_var)
         rng = np.random.default_rng(checks.integer("seed", seed))
         with bookkeeping():
-            data, mask = self._read(frames, frozen, keys)
+            data, mask = self._read(frames, frozen, label_options)
             scales = kernel.pair_scales(data.numbers, mask)
             # The kernel's exponent has no half, so the frequencies' variance is 2 / l^2.
             frequencies = data.energies.new_tensor(math.sqrt(2) * rng.normal(size=(count, len(scales))) / scales)
@@ -115,7 +115,8 @@ class RFFModel(torch.nn.Module, Potential):
             images = torch.arange(len(scales), device=phases.device)[None]
             features = Features(frequencies, phases, images, kernel.magnitude * math.sqrt(2 / count), kernel.constant)
             regression = Regression.empty(features, *noises, float(data.energies.mean()))
-            self._absorb(_State(mask, features, regression, data.spread(_CALIBRATION_FRAMES), None), data)
+            state = ModelState(mask, np.arange(len(mask))[None], features, regression, data.spread(_CALIBRATION_FRAMES))
+            self._install(state.with_frames(data))
         return self
 
     @classmethod
@@ -128,85 +129,63 @@ class RFFModel(torch.nn.Module, Potential):
         steps: int = 800,
         frozen: Any = None,
         wall: bool = True,
+        fixed_order: bool = False,
         device: Device | None = None,
         progress: Callable[[int, int], None] | None = None,
-        **keys: str | None,
+        **label_options: Any,
     ) -> Self:
         """Find the molecule's permutations, train the frequencies, calibrate, and add the wall.
 
-        The result predicts in the same form as a built model, but no longer approximates a kernel. The wall
-        keeps every distance near its training range, and so forbids reactions that the frames do not show.
+        The result predicts in the same form as a built model, but no longer approximates a kernel. A cluster
+        with more than a few like atoms is refused, unless ``fixed_order`` promises that they never trade places.
         """
-        count, steps = checks.integer("n_features", n_features, 1, MAX_FEATURES), checks.integer("steps", steps)
-        rng, model = np.random.default_rng(checks.integer("seed", seed)), cls(device)
+        n_features = checks.integer("n_features", n_features, 1, MAX_FEATURES)
+        steps = checks.integer("steps", steps)
+        rng = np.random.default_rng(checks.integer("seed", seed))
         with bookkeeping():
-            data, mask = model._read(frames, frozen, keys)
-            checks.integer("the number of frames", len(data), _LEAST_FRAMES_TO_FIT)
-            pairs, order = Pairs.of(mask, model._like.device), rng.permutation(len(data)).tolist()
-            inverse = pairs.measure(data.positions)[0]
-            permutations = find_permutations(data.numbers, mask, data.positions.cpu().numpy())
-            images = torch.from_numpy(pair_images(mask, permutations)).to(inverse.device)
-            n_witnesses = min(max(len(data) // 16, 30), len(data) // 5, _CALIBRATION_FRAMES)
-            room = max(8 * _JACOBIAN_ENTRIES // (inverse.shape[1] * 3 * len(pairs.moving)), _LEAST_FRAMES_TO_FIT)
-            seen = data[order[n_witnesses:][:room]]
-            seen_inverse, jacobian, slopes = pairs.internal_rows(seen.positions, seen.gradients)
-            rows = (seen_inverse, jacobian, seen.energies, slopes)
-            features, unit = training.train_features(pair_list(mask), images, rows, count, steps, rng, progress)
-            noises = training.NOISE_VAR * unit**2, training.GRAD_NOISE_VAR * unit**2
-            regression = Regression.empty(features, *noises, float(data.energies.mean()))
-            witnesses, familiar = data[order[:n_witnesses]], seen.spread(_CALIBRATION_FRAMES)
-            model._absorb(_State(mask, features, regression, witnesses, None, familiar), data)
-            if wall:
-
-                def with_wall(limits: Tensor) -> Any:
-                    model._install(replace(model._state, wall=limits))
-                    return model.energy_and_gradient
-
-                with_wall(widest_safe_wall(with_wall, data.positions, inverse, images, pairs.moving, rng))
+            model = cls(device)
+            data, mask = model._read(frames, frozen, label_options)
+            if not fixed_order and has_too_many_orders(data.numbers, mask):
+                raise ValueError(
+                    f"the like atoms of {Atoms(data.numbers).get_chemical_formula()} can trade places, which would "
+                    "change this model's energy. Fit a LocalRFFModel, or give fixed_order=True if they never do"
+                )
+            checks.integer("the number of frames", len(data), LEAST_FRAMES_TO_FIT)
+            state = _trained(data, mask, n_features, steps, rng, progress)
+            model._install(replace(state, wall=_wall_around(data, state) if wall else None).with_frames(data))
         return model
 
-    def add_frames(self, frames: Iterable[Atoms], **keys: str | None) -> Self:
-        """Update the weights, the calibration and the wall, without the earlier frames."""
+    def add_frames(self, frames: Iterable[Atoms], **label_options: Any) -> Self:
+        """Update the weights, the calibration and the wall, without the earlier frames.
+
+        What training has added to the weights since they were fitted is kept.
+        """
         state = self._state
         with bookkeeping():
-            data, wall = Frames.read(frames, self._like.device, self.numbers, **keys), state.wall
-            if wall is not None:
-                new = wall_limits(self._pairs.measure(data.positions)[0], state.features.images)
-                wall = torch.stack([wall[0].minimum(new[0]), wall[1].maximum(new[1])])
-            # New frames join the witnesses in proportion to their share of all frames.
-            share = math.ceil(_CALIBRATION_FRAMES * len(data) / (len(data) + state.regression.count))
-            witnesses = state.witnesses.spread(max(_CALIBRATION_FRAMES - share, 1)).joined(data.spread(share))
-            self._absorb(replace(state, witnesses=witnesses, wall=wall), data)
+            data = Frames.read(frames, self.weights.device, self.numbers, **label_options)
+            share = len(data) / (len(data) + state.regression.count)
+            wall = state.wall and state.wall.joined(_wall_around(data, state), share)
+            n_new = math.ceil(_CALIBRATION_FRAMES * share)
+            witnesses = state.witnesses.spread(max(_CALIBRATION_FRAMES - n_new, 1)).joined(data.spread(n_new))
+            self._install(replace(state, witnesses=witnesses, wall=wall).with_frames(data), self._training())
         return self
 
-    def _read(self, frames: Iterable[Atoms], frozen: Any, keys: dict[str, Any]) -> tuple[Frames, np.ndarray]:
+    def _read(self, frames: Iterable[Atoms], frozen: Any, options: dict[str, Any]) -> tuple[Frames, np.ndarray]:
         frames = [frames] if isinstance(frames, Atoms) else list(frames)
-        return Frames.read(frames, self._like.device, None, **keys), frozen_mask(frozen, frames[0])
+        return Frames.read(frames, self.weights.device, None, **options), frozen_mask(frozen, frames)
 
-    def _absorb(self, state: _State, data: Frames) -> None:
-        pairs, features, regression = Pairs.of(state.frozen, self._like.device), state.features, state.regression
-        n_rows = 1 + 3 * len(pairs.moving)
-        chunk = max(_JACOBIAN_ENTRIES // (n_rows * pairs.incidence.shape[1]), 1)
-        for part in (data[start : start + chunk] for start in range(0, len(data), chunk)):
-            inverse, jacobian, slopes = pairs.internal_rows(part.positions, part.gradients)
-            regression = regression.add(features, inverse, jacobian, part.energies, slopes)
-        factors = _variance_factors(features, regression, pairs, state.witnesses)
-        if state.familiar is not None:
-            # Few witnesses give few energies but many gradients. So measure on the gradients how much the
-            # familiar frames flatter the model, and correct the familiar frames' many energies by that.
-            # Energies are flattered a little less.
-            flattered = _variance_factors(features, regression, pairs, state.familiar)
-            carried_over = flattered[0] * (factors[1] / flattered[1]) ** 0.9
-            factors = factors[0] ** 0.25 * carried_over**0.75, factors[1]
-        self._install(replace(state, regression=regression, variance_factors=factors))
+    def _training(self) -> Tensor:
+        """How far the weights have been moved from the posterior mean."""
+        return (self.weights.detach() - self._state.weights.to(self.weights)).double()
 
-    def _install(self, state: _State) -> None:
-        regression = state.regression
-        with bookkeeping():
-            self._predictor = Predictor.of(
-                state.features, regression.weights, regression.offset, state.frozen, state.wall, self._like.dtype
-            )
-            self._stored, self._pairs = state, Pairs.of(state.frozen, self._like.device)
+    def _install(self, state: ModelState, training: Tensor | float = 0.0) -> None:
+        self._predictor = Predictor.of(state.features, state.offset, state.frozen, state.wall, self.weights.dtype)
+        self._stored = state
+        weights = (state.weights + training).to(self.weights.dtype)
+        if weights.shape == self.weights.shape:
+            self.weights.copy_(weights)  # in place, for an optimiser that holds them
+        else:
+            self.weights = torch.nn.Parameter(weights, self.weights.requires_grad)
 
     # What it is
 
@@ -215,7 +194,7 @@ class RFFModel(torch.nn.Module, Potential):
         return self._stored is not None
 
     @property
-    def _state(self) -> _State:
+    def _state(self) -> ModelState:
         if self._stored is None:
             raise RuntimeError("the model is not built: call build(), or make it with RFFModel.fit() or .load()")
         return self._stored
@@ -232,7 +211,12 @@ class RFFModel(torch.nn.Module, Potential):
 
     @property
     def n_permutations(self) -> int:
-        return len(self._state.features.images)
+        return len(self._state.permutations)
+
+    @property
+    def permutations(self) -> np.ndarray:
+        """``(n_permutations, n)``: the orders of the atoms that all give exactly the same energy."""
+        return self._state.permutations.copy()
 
     # Predictions
 
@@ -252,42 +236,57 @@ class RFFModel(torch.nn.Module, Potential):
         """Raise unless these are the model's elements, in its order, with no periodic cell."""
         check_atoms(atoms, self._state.witnesses.numbers, "the structure")
 
+    def check_order(self, positions: Any) -> None:
+        """Raise if a structure is one that the model knows, but with like atoms in another order."""
+        tensor = self._prepare(positions)[1].detach().double()
+        if found := first_misordered(self._state, tensor.reshape(-1, *tensor.shape[-2:])):
+            raise ValueError(
+                f"structure {found[0]} lists its like atoms in another order than the training frames, so the model "
+                f"would be wrong for it. Take its atoms in the order {found[1].tolist()}, as model.reordered does"
+            )
+
+    def reordered(self, atoms: Atoms) -> Atoms:
+        """A copy with the atoms in the model's order, as far as their bonds and their shape reveal it."""
+        order = None
+        if np.array_equal(np.sort(atoms.numbers), np.sort(self.numbers)):
+            order = familiar_order(self._state, atoms.numbers, as_positions(atoms.positions).to(self.weights.device))
+        ordered = atoms.copy() if order is None else atoms[order]
+        self.check_atoms(ordered)
+        return ordered
+
     def forward(self, positions: Any) -> Tensor:
-        """Energies, in plain operations: autograd, vmap and Hessians all work."""
+        """Energies, in plain operations: autograd, vmap and Hessians all work, and gradients reach the weights."""
         predictor, tensor = self._prepare(positions)
-        return predictor.energy(tensor)
+        energy, lift = predictor.energy_and_lift(tensor, self.weights)
+        return energy + lift
 
     def energy_and_gradient(self, positions: Any) -> tuple[Tensor, Tensor]:
-        """In closed form. The gradient is zero on frozen atoms."""
+        """In closed form. The gradient is zero on frozen atoms. There is a graph only if ``positions`` have one."""
         predictor, tensor = self._prepare(positions)
-        chunk = max((2**17 if tensor.is_cpu else 2**26) // (predictor.n_permutations * len(predictor.phases)), 16)
+        weights = self.weights if tensor.requires_grad else self.weights.detach()
+        chunk = max((2**17 if tensor.is_cpu else 2**26) // (predictor.n_permutations * weights.shape[0]), 16)
         if tensor.shape[:-2].numel() <= 1.5 * chunk:
-            return predictor.energy_and_gradient(tensor)
-        energies, gradients = zip(*map(predictor.energy_and_gradient, tensor.flatten(0, -3).split(chunk)), strict=True)
+            return predictor.energy_and_gradient(tensor, weights)
+        parts = (predictor.energy_and_gradient(part, weights) for part in tensor.flatten(0, -3).split(chunk))
+        energies, gradients = zip(*parts, strict=True)
         return torch.cat(energies).view(tensor.shape[:-2]), torch.cat(gradients).view(tensor.shape)
 
     def wall_energy(self, positions: Any) -> Tensor:
-        """The wall's part of the energy. Above zero, a distance has left the range of the training frames."""
+        """The wall's part of the energy. It needs both a distance outside the frames' range and a low energy."""
         predictor, tensor = self._prepare(positions)
-        inverse = predictor.pairs.measure(tensor)[0]
-        return torch.zeros_like(inverse[..., 0]) if predictor.limits is None else predictor.wall(inverse)[0]
+        return predictor.energy_and_lift(tensor, self.weights.detach())[1]
 
     def variance(self, positions: Any, calibrated: bool = True) -> tuple[Tensor, Tensor]:
         """Variances of the energy ``(...)`` and of each gradient component ``(..., n, 3)``.
 
-        They include the noise, and are scaled to the errors on frames left out. ``calibrated=False`` gives
-        the bare posterior variance.
+        They include the noise, are scaled to the errors on frames left out, and widen for structures unlike the
+        frames. ``calibrated=False`` gives the bare posterior variance.
         """
         state, tensor = self._state, self._prepare(positions)[1].double()
-        regression, n_rows = state.regression, 1 + 3 * len(self._pairs.moving)
-        parts = tensor.reshape(-1, *tensor.shape[-2:]).split(state.features.frames_per_chunk(n_rows))
-        rows = (state.features.rows(*self._pairs.jacobian(part)) for part in parts)
-        variances = torch.cat([regression.whiten(part).square().sum(-1) for part in rows])
-        energy_var, gradient_var = variances[:, 0], variances[:, 1:]
+        variances = state.latent_variances(tensor.reshape(-1, *tensor.shape[-2:]))
         if calibrated:
-            energy_var = state.variance_factors[0] * (energy_var + regression.noise_var)
-            gradient_var = state.variance_factors[1] * (gradient_var + regression.grad_noise_var)
-        return energy_var.reshape(tensor.shape[:-2]), self._pairs.on_all_atoms(gradient_var).view(tensor.shape)
+            variances = state.calibrated(variances)
+        return variances[:, 0].reshape(tensor.shape[:-2]), state.pairs.on_all_atoms(variances[:, 1:]).view(tensor.shape)
 
     # Other faces
 
@@ -301,30 +300,37 @@ class RFFModel(torch.nn.Module, Potential):
         Frozen atoms stay where ``reference`` has them. A free molecule is pinned to its place and
         orientation there, by a restraint that leaves its internal distribution exactly as it was.
         """
-        return pyro_potential(self, kT, self._prepare(reference)[1], self._pairs.moving)
+        self.check_order(reference)
+        return pyro_potential(self, kT, self._prepare(reference)[1], self._state.pairs.moving)
 
     # Storage
 
     def get_extra_state(self) -> Any:
-        return _to_tree(self._stored)
+        return self._stored and {"format_version": schema.FORMAT.version, **schema.to_tree(self._stored)}
 
     def set_extra_state(self, state: Any) -> None:
-        if state is not None:
-            with bookkeeping():
-                self._install(_from_tree(state, self._like.device))
+        """Nothing is left to do after `_upgrade_state_dict`."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = (self._like.device, self._like.dtype)
+        before = (self.weights.device, self.weights.dtype)
+        training = self._training() if self.is_built else None
         super()._apply(fn, recurse)
-        if before != (self._like.device, self._like.dtype):
-            self.set_extra_state(self.get_extra_state())
+        if training is not None and before != (self.weights.device, self.weights.dtype):
+            with bookkeeping():
+                device = self.weights.device
+                self._install(schema.from_tree(schema.to_tree(self._state), device), training.to(device))
         return self
 
     def save(self, path: storage.PathLike) -> None:
-        storage.save(path, _FORMAT, _to_tree(self._state))
+        tree = {**schema.to_tree(self._state), "weights": self._state.weights + self._training()}
+        storage.save(path, schema.FORMAT, storage.plain_copy("the model", tree))
 
     @classmethod
     def load(cls, path: storage.PathLike, device: Device | None = None) -> Self:
-        model = cls(device)
-        model.set_extra_state(storage.load(path, _FORMAT))
+        tree = storage.load(path, schema.FORMAT)
+        with bookkeeping():
+            model = cls(device)
+            model._install(schema.from_tree(tree, model.weights.device))
+            if tree["weights"] is not None:
+                model.weights.copy_(torch.from_numpy(tree["weights"]))
         return model

@@ -74,14 +74,15 @@ class Regression:
     def whiten(self, rows: Tensor) -> Tensor:
         return self.posterior.whiten(rows)
 
-    def left_out_scores(self, rows: Tensor, targets: Tensor) -> Tensor:
-        """Each frame's errors over their predicted standard deviations, had the frame been left out
-        (Rasmussen and Williams 2006, eq. 5.12, in blocks)."""
+    def left_out(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Each frame's errors over their predicted standard deviations, and its latent variances, had the frame
+        been left out (Rasmussen and Williams 2006, eq. 5.12, in blocks)."""
         std = self.noise_std(rows.shape[1])
         whitened, residuals = self.whiten(rows) / std[:, None], (targets - rows @ self.weights) / std
         identity = torch.eye(len(std), dtype=std.dtype, device=std.device)
         covariance = torch.linalg.inv(identity - whitened @ whitened.mT)
-        return (covariance @ residuals.unsqueeze(-1)).squeeze(-1) / covariance.diagonal(dim1=-2, dim2=-1).abs().sqrt()
+        variances = covariance.diagonal(dim1=-2, dim2=-1).abs()  # in units of the noise, which they include
+        return (covariance @ residuals.unsqueeze(-1)).squeeze(-1) / variances.sqrt(), (variances - 1).abs() * std**2
 
 
 def variance_factor(scores: Tensor) -> float:

@@ -2,20 +2,46 @@
 
 import itertools
 import logging
+import math
+from collections.abc import Iterable, Sequence
 
 import networkx as nx
 import numpy as np
 from ase.data import covalent_radii
 from scipy.spatial.distance import cdist
 
+from funnel_bo.rff.bonds import BONDED, exchangeable, is_cluster
 from funnel_bo.rff.pairs import pair_images, pair_list
 
 logger = logging.getLogger(__name__)
 MAX_PERMUTATIONS = 24
 _MAX_CANDIDATES = 2_000
-_BONDED = 1.25  # times the sum of covalent radii
 _QUERIES, _REFERENCES = 60, 400
 _FARTHEST = 2.0  # permuted frames may be this much farther from the others than frames usually are
+
+
+def bond_graph(numbers: np.ndarray, frozen: np.ndarray, bonds: Iterable[Sequence[int]]) -> nx.Graph:
+    """Atoms of one ``kind`` may be matched with each other. Each frozen atom is a kind of its own."""
+    graph = nx.Graph()
+    graph.add_nodes_from((atom, {"kind": -1 - atom if frozen[atom] else z}) for atom, z in enumerate(numbers))
+    graph.add_edges_from(bonds)
+    return graph
+
+
+def has_too_many_orders(numbers: np.ndarray, frozen: np.ndarray) -> bool:
+    """Whether the atoms that can trade places do so in more ways than can be summed over."""
+    return math.prod(math.factorial(len(atoms)) for atoms in exchangeable(numbers, frozen)) > MAX_PERMUTATIONS
+
+
+def _all_orders(numbers: np.ndarray, frozen: np.ndarray) -> np.ndarray:
+    sets = exchangeable(numbers, frozen)
+    orders = []
+    for shuffled in itertools.product(*map(itertools.permutations, sets)):
+        order = np.arange(len(numbers))
+        for atoms, others in zip(sets, shuffled, strict=True):
+            order[atoms] = others
+        orders.append(order)
+    return np.array(orders)
 
 
 def _generated(generators: list[tuple[int, ...]], limit: int) -> list[tuple[int, ...]]:
@@ -47,17 +73,18 @@ def _keeps_handedness(graph: nx.Graph, positions: np.ndarray, candidates: np.nda
 def find_permutations(numbers: np.ndarray, frozen: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """``(n_permutations, n)``, a group, from ``(frames, n, 3)`` positions.
 
-    Candidates are the symmetries of the bond graph. One counts if it maps frames onto other frames' ground;
-    the rest are symmetries too, but summing over them would cost time and teach nothing.
+    A small cluster gets all orders of its like atoms. For a molecule, the candidates are the symmetries of the
+    bond graph. One counts if it maps frames onto other frames' ground; the rest are symmetries too, but summing
+    over them would cost time and teach nothing.
     """
+    if is_cluster(numbers, frozen) and not has_too_many_orders(numbers, frozen):
+        return _all_orders(numbers, frozen)
     pairs, n = pair_list(frozen), len(numbers)
     rng = np.random.default_rng(0)
     positions = positions[rng.permutation(len(positions))[: _QUERIES + _REFERENCES]]
     inverse = 1 / np.linalg.norm(positions[:, pairs[:, 0]] - positions[:, pairs[:, 1]], axis=-1)
-    graph = nx.Graph()
-    graph.add_nodes_from((atom, {"kind": -1 - atom if frozen[atom] else numbers[atom]}) for atom in range(n))
-    reach = _BONDED * covalent_radii[numbers[pairs]].sum(1)
-    graph.add_edges_from(pairs[(inverse * reach > 1).mean(0) > 0.05].tolist())
+    reach = BONDED * covalent_radii[numbers[pairs]].sum(1)
+    graph = bond_graph(numbers, frozen, pairs[(inverse * reach > 1).mean(0) > 0.05].tolist())
     matches = itertools.islice(nx.vf2pp_all_isomorphisms(graph, graph, node_label="kind"), _MAX_CANDIDATES)
     candidates = np.array([[match[atom] for atom in range(n)] for match in matches])
     was_cut = len(candidates) == _MAX_CANDIDATES

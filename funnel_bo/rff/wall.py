@@ -1,65 +1,83 @@
-"""Where to put the wall: wide enough for the next frames, and tight enough to leave no holes."""
+"""The wall: outside the range of the training frames, the model may not claim a low energy.
 
-from collections.abc import Callable
+Holes lie outside that range, but so do hot frames that the model predicts well. What tells them apart is the
+energy. So within a shell around the range, the wall lifts the energy only as far as a floor, and leaves alone
+whatever is above it. Beyond the shell the model knows nothing, and the wall pushes everything back.
+"""
 
-import numpy as np
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from funnel_bo._support.tensors import standard_normal
-
-STIFFNESS = 1000.0  # eV
-_MARGIN = 0.05  # in log r
-_FRAMES_FOR_FULL_SLACK = 150
-_PROBES, _PROBE_STEPS, _RATTLE = 512, 120, 0.4
-_MOST_PAIRS_PROBED = 5_000  # over all permutations; beyond it, probing would take many minutes
-_HOLE = 0.05  # eV below the minimum that the tightest wall allows
-
-EnergyAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
+_INNER_STIFFNESS, _OUTER_STIFFNESS = 8000.0, 1000.0  # eV
+_MARGIN = 0.04  # in log r
+_LEAST_SHELL, _SHELL_PER_STD, _MOST_SHELL = 0.1, 3.0, 0.3  # in log r
+_FLOOR_QUANTILE = 0.1  # of the frames' energies
+_FLOOR_RISE = 0.003  # for each eV of the inner wall, so that the floor slopes back towards the frames
+_SOFTNESS = 0.02  # eV over which the floor sets in
 
 
-def wall_limits(inverse: Tensor, images: Tensor, slack: float = 0.0) -> Tensor:
-    """``(2, n_pairs)``: the range of log(1/r) over the frames and their permutations, widened.
-
-    ``slack`` standard deviations are added on the short side, where close contacts are rare in few frames.
-    """
-    logs = inverse.log()
-    lowest, highest = logs.amin(0)[images].amin(0), logs.amax(0)[images].amax(0)
-    spread = (logs.square().mean(0)[images].mean(0) - logs.mean(0)[images].mean(0).square()).clamp_min(0).sqrt()
-    return torch.stack([lowest - _MARGIN, highest + _MARGIN + slack * spread])
+class _Terms(NamedTuple):
+    beyond: Tensor  # (..., n_pairs): how far each log(1/r) lies beyond the shell
+    inner: Tensor  # W, the inner wall in full
+    depth: Tensor  # how far the energy lies below the floor, or 0
+    room: Tensor  # D, the depth with its corner rounded
+    norm: Tensor  # sqrt(W^2 + D^2): W D over it is near the lesser of the two
+    lift: Tensor
 
 
-def _deepest(energy_and_gradient: EnergyAndGradient, positions: Tensor) -> float:
-    """The lowest energy reached from a batch of starts by Rprop, which needs no line search."""
-    step, previous = torch.full_like(positions, 0.03), torch.zeros_like(positions)
-    lowest = positions.new_full((), torch.inf)
-    for _ in range(_PROBE_STEPS):
-        energy, gradient = energy_and_gradient(positions)
-        lowest = lowest.minimum(energy.nan_to_num(torch.inf).min())
-        direction = gradient.sign()
-        step = torch.where(direction * previous < 0, 0.5 * step, 1.2 * step).clamp(1e-4, 0.08)
-        positions, previous = positions - step * direction, direction
-    return float(lowest)
+@dataclass(frozen=True)
+class Wall:
+    lowest: Tensor  # (n_pairs,) of log(1/r)
+    highest: Tensor
+    shell: Tensor  # (n_pairs,): its thickness on either side
+    floor: float
 
+    @staticmethod
+    def around(inverse: Tensor, energies: Tensor, images: Tensor) -> "Wall":
+        """For frames' ``(frames, n_pairs)`` inverse distances, and all their permutations."""
+        logs = inverse.log()
+        variance = logs.square().mean(0)[images].mean(0) - logs.mean(0)[images].mean(0).square()
+        return Wall(
+            lowest=logs.amin(0)[images].amin(0) - _MARGIN,
+            highest=logs.amax(0)[images].amax(0) + _MARGIN,
+            shell=(_LEAST_SHELL + _SHELL_PER_STD * variance.clamp_min(0).sqrt()).clamp_max(_MOST_SHELL),
+            floor=float(energies.quantile(_FLOOR_QUANTILE)),
+        )
 
-def widest_safe_wall(
-    with_wall: Callable[[Tensor], EnergyAndGradient],
-    positions: Tensor,
-    inverse: Tensor,
-    images: Tensor,
-    moving: Tensor,
-    rng: np.random.Generator,
-) -> Tensor:
-    """Limits with the most slack that opens no hole to relaxations from rattled frames."""
-    tightest = wall_limits(inverse, images)
-    if images.numel() > _MOST_PAIRS_PROBED:
-        return tightest
-    starts = positions[rng.integers(len(positions), size=_PROBES).tolist()]
-    starts[:, moving] += _RATTLE * standard_normal(rng, (_PROBES, len(moving), 3), starts.device)
-    floor = _deepest(with_wall(tightest), starts) - _HOLE
-    for share in (1.0, 0.5):
-        slack = share * min(_FRAMES_FOR_FULL_SLACK / len(positions), 1.0)
-        # Probe further out than the wall will stand, so that a hole too narrow to hit has room to show.
-        if _deepest(with_wall(wall_limits(inverse, images, 1.25 * slack)), starts) > floor:
-            return wall_limits(inverse, images, slack)
-    return tightest
+    def joined(self, other: "Wall", share: float) -> "Wall":
+        """``share``, which is below 1, is the other's share of all frames."""
+        floor = (1 - share) * self.floor + share * other.floor
+        return Wall(self.lowest.minimum(other.lowest), self.highest.maximum(other.highest), self.shell, floor)
+
+    def to(self, dtype: torch.dtype) -> "Wall":
+        return replace(self, lowest=self.lowest.to(dtype), highest=self.highest.to(dtype), shell=self.shell.to(dtype))
+
+    def excess(self, inverse: Tensor) -> Tensor:
+        """How far each log(1/r) lies outside its range, with its sign."""
+        logs = inverse.log()
+        return logs - logs.clamp(self.lowest, self.highest)
+
+    def _terms(self, excess: Tensor, energy: Tensor) -> _Terms:
+        size = excess.abs()
+        beyond = (size - self.shell).relu()
+        inner = _INNER_STIFFNESS * (size**3).sum(-1).double()
+        depth = (self.floor + _FLOOR_RISE * inner - energy).relu()
+        room = depth**3 / (depth.square() + _SOFTNESS**2)
+        norm = (inner.square() + room.square() + 1e-40).sqrt()  # never zero, for it divides
+        return _Terms(beyond, inner, depth, room, norm, inner * room / norm + _OUTER_STIFFNESS * (beyond**3).sum(-1))
+
+    def lift(self, excess: Tensor, energy: Tensor) -> Tensor:
+        """What is added to the model's ``energy``."""
+        return self._terms(excess, energy).lift
+
+    def lift_and_slopes(self, excess: Tensor, energy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`lift`, and its derivatives by each log(1/r) and by the energy."""
+        terms = self._terms(excess, energy)
+        onset = terms.depth.square() / (terms.depth.square() + _SOFTNESS**2)
+        by_depth = (terms.inner / terms.norm) ** 3 * onset * (3 - 2 * onset)
+        by_inner = ((terms.room / terms.norm) ** 3 + _FLOOR_RISE * by_depth).to(excess.dtype).unsqueeze(-1)
+        by_size = 3 * _INNER_STIFFNESS * by_inner * excess.square() + 3 * _OUTER_STIFFNESS * terms.beyond.square()
+        return terms.lift, by_size * excess.sign(), -by_depth.to(excess.dtype)

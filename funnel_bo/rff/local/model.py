@@ -13,6 +13,7 @@ from funnel_bo._support import checks, storage
 from funnel_bo._support.tensors import Device, bookkeeping, resolve_device
 from funnel_bo.potentials.base import Potential, as_positions
 from funnel_bo.rff.calculator import RFFCalculator
+from funnel_bo.rff.labels import read_labels
 from funnel_bo.rff.local import stored
 from funnel_bo.rff.local.features import BoundFeatures, LocalFeatures
 from funnel_bo.rff.local.learner import Learner
@@ -60,10 +61,11 @@ class LocalRFFModel(torch.nn.Module):
         n_features: int | None = None,
         device: Device | None = None,
         progress: Callable[[int, int], None] | None = None,
+        **label_options: Any,
     ) -> Self:
         """Learn from frames that carry energies and forces. ``n_features`` counts each element's cosines."""
         rng = np.random.default_rng(checks.integer("seed", seed))
-        labelled = _labelled(frames)
+        labelled = read_labels(frames, **label_options).frames
         n_elements = len({number for atoms in labelled for number in atoms.numbers})
         count = max(_USUAL_WEIGHTS // n_elements, _LEAST_COSINES) if n_features is None else n_features
         count = checks.integer("n_features", count, 1, MAX_WEIGHTS // n_elements)
@@ -75,11 +77,11 @@ class LocalRFFModel(torch.nn.Module):
             learner.adapt(_EVIDENCE_STEPS)
             return cls.of(learner, units)
 
-    def add_frames(self, frames: Iterable[Atoms]) -> Self:
+    def add_frames(self, frames: Iterable[Atoms], **label_options: Any) -> Self:
         """Update the posterior exactly, without the earlier frames. ``weights`` goes back to its mean."""
         with bookkeeping():
             learner = self.learner.copy()
-            _teach(learner, self.units, _labelled(frames), None)
+            _teach(learner, self.units, read_labels(frames, **label_options).frames, None)
             self._install(learner, self.units)
         return self
 
@@ -209,10 +211,6 @@ class LocalPotential(torch.nn.Module, Potential):
     def check_atoms(self, atoms: Atoms) -> None:
         if not np.array_equal(atoms.numbers, self.atoms.numbers):
             raise ValueError(f"the potential is for {self.atoms.symbols}, in that order, but got {atoms.symbols}")
-
-
-def _labelled(frames: Iterable[Atoms]) -> list[Atoms]:
-    return [frames] if isinstance(frames, Atoms) else list(frames)
 
 
 def _examples(frames: list[Atoms], rng: np.random.Generator) -> list[Atoms]:
