@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+_DIAGNOSED_ATOMS = 16
+
 
 def _halves(draws: Tensor) -> Tensor:
     half = len(draws) // 2
@@ -34,3 +36,15 @@ def effective_sample_size(draws: Tensor) -> Tensor:
     correlation = 1 - (within - autocovariance) / pooled
     pairs = correlation[: n - n % 2].unflatten(0, (-1, 2)).sum(1).clamp_min(0).cummin(0).values
     return n * chains / (2 * pairs.sum(0) - 1).clamp_min(0.1)
+
+
+def structure_r_hat(positions: Tensor, free: Tensor, has_atoms: bool) -> float:
+    """The worst split R-hat over distances among the first atoms, or over coordinates if there are no atoms."""
+    if has_atoms and positions.shape[-2] > 1:
+        atoms = torch.argsort(-free[:, 0], stable=True)[:_DIAGNOSED_ATOMS]
+        first, second = atoms[torch.triu_indices(len(atoms), len(atoms), 1, device=free.device)]
+        thinned = positions[:: max(len(positions) // 500, 1)]
+        draws = (thinned[:, :, first] - thinned[:, :, second]).norm(dim=-1)[..., free[first, 0] > 0]
+    else:
+        draws = positions[:, :, free > 0]
+    return float(split_r_hat(draws).max())

@@ -17,17 +17,21 @@ class State:
     energy: Tensor  # (n_chains,)
     gradient: Tensor
 
+    def __getitem__(self, chains: Tensor) -> "State":
+        return State(self.positions[chains], self.energy[chains], self.gradient[chains])
+
 
 def per_chain(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.ndim - 1))
 
 
 def leapfrog(
-    target: Target, state: State, momentum: Tensor, step: Tensor, kT: float, n_steps: int
+    target: Target, state: State, momentum: Tensor, step: Tensor, kT: Tensor | float, n_steps: int
 ) -> tuple[State, Tensor]:
     """One gradient a step. Momenta are in units of sqrt(mass kT), and ``step`` is the step size over
     sqrt(mass), so a zero in it freezes a coordinate. A chain that meets a non-finite energy ends on one."""
-    positions, gradient, kick = state.positions, state.gradient, step / -kT
+    kick = step / -(per_chain(kT, step) if isinstance(kT, Tensor) else kT)
+    positions, gradient = state.positions, state.gradient
     failed = torch.zeros_like(state.energy)
     for index in range(n_steps):
         momentum = torch.addcmul(momentum, kick, gradient, value=1.0 if index else 0.5)
@@ -38,7 +42,7 @@ def leapfrog(
 
 
 def transition(
-    target: Target, state: State, momentum: Tensor, step: Tensor, kT: float, n_steps: int, uniforms: Tensor
+    target: Target, state: State, momentum: Tensor, step: Tensor, kT: Tensor, n_steps: int, uniforms: Tensor
 ) -> tuple[State, Tensor, Tensor]:
     """The next state, and each chain's probability of acceptance and whether it diverged."""
     proposal, final = leapfrog(target, state, momentum, step, kT, n_steps)

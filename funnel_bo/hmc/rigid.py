@@ -1,4 +1,4 @@
-"""A free molecule's drift and rotation: noticing them, removing them from samples, and confining a cluster."""
+"""A free molecule's drift and rotation: noticing them, and removing them from samples."""
 
 import torch
 from torch import Tensor
@@ -27,18 +27,3 @@ def aligned(positions: Tensor, reference: Tensor) -> Tensor:
     left, _, right = torch.linalg.svd(centred.mT @ (reference - centre))
     left[..., -1] *= torch.linalg.det(left @ right).sign().unsqueeze(-1)  # a rotation, never a mirror
     return centred @ (left @ right) + centre
-
-
-def confined(target: Target, radius: float, kT: float) -> Target:
-    """``target`` plus a harmonic wall beyond ``radius`` from the centroid, worth kT at 3% beyond."""
-    stiffness = kT / (0.03 * radius) ** 2
-
-    def walled(positions: Tensor) -> tuple[Tensor, Tensor]:
-        energy, gradient = target(positions)
-        offsets = positions - positions.mean(-2, keepdim=True)
-        distance = offsets.norm(dim=-1, keepdim=True).clamp_min(radius)
-        push = 2 * stiffness * (1 - radius / distance) * offsets
-        wall = stiffness * (distance - radius).square().sum((-1, -2))
-        return energy + wall, gradient + push - push.mean(-2, keepdim=True)
-
-    return walled

@@ -1,35 +1,46 @@
-"""A user's potential and starting positions, as one batched function that never raises on a wild step."""
+"""A user's potential, as one batched function that never raises on a wild step."""
 
-import itertools
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from funnel_bo._support.tensors import as_float64
-from funnel_bo.potentials.adapt import as_potential
-from funnel_bo.potentials.base import Potential
+from funnel_bo.potentials.base import HostPotential, Potential
 from funnel_bo.potentials.calculator import CalculatorPotential
+
+_ATOMS_PER_CHUNK = 4096
+_CHUNKS_WITH_A_GRAPH = 8
+_FELT = 1e-3  # eV
 
 
 @dataclass
-class Problem:
+class Energy:
     potential: Any  # a Potential, or a torch function of positions that are not atoms
-    start: Tensor
-    frozen: np.ndarray
     evaluations: int = 0
     last_error: Exception | None = None
 
-    @property
+    @cached_property
     def has_atoms(self) -> bool:
         return isinstance(self.potential, Potential)
 
-    def target(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        self.evaluations += len(positions)
-        if isinstance(self.potential, CalculatorPotential):
+    @cached_property
+    def is_calculator(self) -> bool:
+        return isinstance(self.potential, CalculatorPotential)
+
+    @cached_property
+    def _takes_arrays(self) -> bool:
+        return isinstance(self.potential, HostPotential)
+
+    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        self.evaluations += positions.shape[0]
+        if self.is_calculator:
             energy, gradient = (torch.stack(part) for part in zip(*map(self._guarded, positions), strict=True))
+        elif self._takes_arrays and positions.is_cpu:  # the general way in costs more than a small cluster does
+            energies, gradients = self.potential.evaluate(positions.numpy())
+            return torch.from_numpy(energies), torch.from_numpy(gradients)
         elif self.has_atoms:
             energy, gradient = self.potential.energy_and_gradient(positions)
         else:
@@ -50,34 +61,27 @@ class Problem:
             self.last_error = error
         return structure.new_full((), torch.nan), torch.full_like(structure, torch.nan)
 
+    def with_graph(self, positions: Tensor) -> Tensor:
+        """The energies of many samples, tied to the potential's parameters."""
+        chunks = _chunks(positions)
+        if len(chunks) <= _CHUNKS_WITH_A_GRAPH or not torch.is_grad_enabled():
+            return torch.cat([self._tied(chunk) for chunk in chunks])
+        # The graph of all samples at once can take gigabytes, so the backward pass rebuilds it chunk by chunk.
+        return torch.cat([checkpoint(self._tied, x, use_reentrant=False, preserve_rng_state=False) for x in chunks])
 
-def prepare(potential: Any, positions: Any, atoms: Any) -> Problem:
-    structures = [positions] if hasattr(positions, "get_positions") else positions
-    if isinstance(structures, (list, tuple)) and structures and hasattr(structures[0], "get_positions"):
-        atoms, positions = structures[0], [structure.positions for structure in structures]
-        if any(not np.array_equal(structure.numbers, atoms.numbers) for structure in structures):
-            raise ValueError("every chain must start from the same atoms, in the same order")
-    start = as_float64("positions", positions).detach()
-    is_function = callable(potential) and not isinstance(potential, (Potential, type))
-    if not is_function and start.ndim == 2:
-        start = start.unsqueeze(0)  # one structure, so one chain
-    if start.ndim < 2 or start.numel() == 0:
-        raise ValueError(f"positions must have one leading row for each chain, got shape {list(start.shape)}")
-    if isinstance(potential, torch.nn.Module):
-        start = start.to(next(itertools.chain(potential.parameters(), potential.buffers()), start).device)
-    if is_function and not (start.ndim == 3 and start.shape[-1] == 3):
-        return Problem(potential, start, np.zeros(start.shape[1], bool))
+    def _tied(self, positions: Tensor) -> Tensor:
+        # Calling a bare subclass ties its energy to the positions alone, but its own arithmetic keeps the rest.
+        if type(self.potential).__call__ is Potential.__call__ and not self._takes_arrays:
+            return self.potential.energy_and_gradient(positions)[0].to(positions)
+        return self.potential(positions).to(positions)
 
-    if start.ndim != 3 or start.shape[-1] != 3:
-        raise ValueError(f"positions must have shape (n_chains, n, 3), got {list(start.shape)}")
-    frozen = np.zeros(start.shape[1], bool)
-    if atoms is not None:
-        from funnel_bo.structure.constraints import fixed_atoms
+    def wall_share(self, positions: Tensor) -> float:
+        """Of these samples, the share whose weight a fitted model's wall changes."""
+        if not hasattr(self.potential, "wall_energy"):
+            return 0.0
+        lifts = torch.cat([self.potential.wall_energy(chunk) for chunk in _chunks(positions)])
+        return float((lifts > _FELT).double().mean())
 
-        frozen, atoms = fixed_atoms(atoms), atoms.copy()
-        atoms.constraints = []
-    adapted = as_potential(potential, atoms)
-    if atoms is not None:
-        adapted.check_atoms(atoms)
-    own = getattr(adapted, "frozen", frozen)
-    return Problem(adapted, start, frozen | own if len(own) == len(frozen) else frozen)
+
+def _chunks(positions: Tensor) -> tuple[Tensor, ...]:
+    return positions.split(max(_ATOMS_PER_CHUNK // positions.shape[1], 8))
