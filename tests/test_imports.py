@@ -24,12 +24,13 @@ MAY_IMPORT = {
     "hmc": {"structure", "potentials"},
     "system": {"structure"},
     "moves": {"structure", "system"},
-    "search": GEOMETRY | {"coordination", "rff", "system", "moves"},
-    "runs": GEOMETRY | {"rff", "system", "moves", "search"},
+    "oracle": GEOMETRY,
+    "search": GEOMETRY | {"oracle", "coordination", "rff", "system", "moves"},
+    "runs": GEOMETRY | {"oracle", "rff", "system", "moves", "search"},
     "stopping": set(),
     "tuning": {"stopping"},
 }
-ATOMISTIC = GEOMETRY | {"rff", "hmc", "system", "moves", "search", "runs"}
+ATOMISTIC = GEOMETRY | {"rff", "hmc", "system", "moves", "oracle", "search", "runs"}
 ONLY_IN = {
     "gin": {"tuning"},
     "optuna": {"tuning"},
@@ -65,7 +66,8 @@ def test_imports_point_one_way(part):
         ("from funnel_bo.potentials import Potential, as_potential", "numba torch"),
         ("from funnel_bo.hmc import sample; from funnel_bo.rff import RFFModel", "numba botorch"),
         ("from funnel_bo.stopping import LCModelStopper", "numba botorch gin optuna"),
-        ("import funnel_bo.runs.workers, funnel_bo.structure.files, funnel_bo.structure.ptm", "torch"),
+        ("import funnel_bo.structure.files, funnel_bo.structure.ptm", "torch"),
+        ("import funnel_bo.oracle.worker", "torch numba"),
     ],
 )
 def test_each_user_pays_only_for_their_own_imports(code, absent):

@@ -1,10 +1,7 @@
 """The search and the energy model as gin configurables, with an objective for tuning each."""
 
 import math
-import queue
-import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +14,7 @@ from funnel_bo._support import checks
 from funnel_bo.cli.gin_options import without_none
 from funnel_bo.rff import RFFModel
 from funnel_bo.rff.frames import Frames
+from funnel_bo.runs.driver import start_run
 from funnel_bo.structure import read_structures
 
 find_minimum = gin.external_configurable(search.find_minimum, module="funnel_bo")
@@ -64,29 +62,14 @@ def held_out_force_error(fold: int, n_folds: int = 5) -> float:
 def best_energy_curve(fold: int, steps: int = 20) -> Iterator[float]:
     """The best energy of `find_minimum` after each of ``steps`` equal parts of its budget. Each fold has its seed."""
     steps = checks.integer("best_energy_curve.steps", steps, 1)
-    seed = gin.get_bindings(find_minimum).get("seed", 0) + fold
-    energies: queue.Queue[float | None] = queue.Queue()
-    wanted, is_closed, reported = threading.Semaphore(0), False, 0
-
-    def pause_at_each_step(progress: search.Progress) -> None:
-        nonlocal reported
-        due = min(steps * progress.evaluations // (progress.budget or math.inf), steps - 1)
-        while progress.energy is not None and reported < due and not is_closed:
-            reported += 1
-            energies.put(progress.energy)
-            wanted.acquire()
-        if is_closed:
-            raise KeyboardInterrupt
-
-    # The search owns its loop, so it runs in a thread that waits whenever the tuner is thinking.
-    with ThreadPoolExecutor(1) as pool:
-        run = pool.submit(find_minimum, seed=seed, out=None, resume=False, progress=pause_at_each_step)
-        run.add_done_callback(lambda _: energies.put(None))
-        try:
-            while (energy := energies.get()) is not None:
-                yield energy
-                wanted.release()
-            yield from [run.result().energy] * (steps - reported)
-        finally:
-            is_closed = True
-            wanted.release()
+    given = gin.get_bindings(find_minimum)
+    reported = 0
+    with start_run(**given | {"seed": given.get("seed", 0) + fold, "out": None, "resume": False}) as run:
+        while run.step():
+            progress = run.progress
+            due = min(steps * progress.evaluations // (progress.budget or math.inf), steps - 1)
+            while progress.energy is not None and reported < due:
+                reported += 1
+                yield progress.energy
+        energy = run.finish().energy
+    yield from [energy] * (steps - reported)

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import os
+import re
 import sys
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ _SPELLINGS = {"lennard-jones": "lj", "lennardjones": "lj", "suttonchen": "sutton
 
 PotentialOption = Annotated[
     str | None,
-    typer.Option(help="lj (the default), morse, sutton-chen, gupta, emt, or module:factory for your own."),
+    typer.Option(help="lj (the default for a size), morse, sutton-chen, gupta, emt, or module:factory for your own."),
 ]
 ParamOption = Annotated[
     list[str] | None,
@@ -23,11 +24,11 @@ ParamOption = Annotated[
 
 def parse_parameters(bindings: list[str]) -> dict[str, Any]:
     """Values are Python literals where they parse as such, and text otherwise."""
-    parameters = {}
+    parameters: dict[str, Any] = {}
     for binding in bindings:
         name, equals, text = (part.strip() for part in binding.partition("="))
         if not (equals and name.isidentifier()):
-            raise ValueError(f"--param must look like rho=14, got {binding!r}")
+            raise ValueError(f"--param must look like rho=14, but number {len(parameters) + 1} does not")
         try:
             parameters[name] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
         except (ValueError, SyntaxError):
@@ -60,4 +61,7 @@ def build_potential(name: str | None, bindings: list[str] | None) -> Any:
         raise ValueError(f"{key} needs " + " ".join(f"--param {parameter}=..." for parameter in missing))
     if key == "emt":
         return potentials.Factory("ase.calculators.emt:EMT", parameters)
-    return getattr(potentials, _BUILT_IN[key])(**parameters)
+    try:
+        return getattr(potentials, _BUILT_IN[key])(**parameters)
+    except (ValueError, TypeError) as error:  # no value of --param is echoed, since one may be a secret
+        raise ValueError(re.sub(r"^\w+\(.*\)", key, str(error).partition(", got ")[0])) from None

@@ -1,9 +1,12 @@
 """funnel-bo search"""
 
 import itertools
+import re
+import shlex
+import shutil
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -23,7 +26,7 @@ _ENDINGS = {
     "seconds": "the time is up",
     "stop_at": "the --stop-at energy was reached",
     "interrupt": "interrupted",
-    "failure": "the potential kept failing",
+    "failure": "the calls kept failing",
 }
 
 
@@ -40,51 +43,91 @@ def _executor(scheduler: str | None, workers: int) -> Iterator[Any]:
         yield client.get_executor(pure=False)
 
 
-def _with_stored_settings(options: dict[str, Any], names: Iterable[str], out: Path | None) -> dict[str, Any]:
+def _with_stored_settings(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     """A resumed run keeps the settings that are not given anew."""
     from funnel_bo.runs.folder import stored_settings
 
-    stored = (stored_settings(out) if options.get("resume") and out else None) or {}
+    stored = (stored_settings(options["out"]) if options.get("resume") and options.get("out") else None) or {}
     if "budget" in options or "seconds" in options:
         stored.update(budget=None, seconds=None)
     return without_none({name: stored.get(name) for name in names}) | options
 
 
+def _unused_name(stem: str, suffix: str, create: Callable[[Path], None]) -> Path:
+    """Claim a name in the working folder. ``create`` must raise if it is taken."""
+    for attempt in itertools.count(1):
+        path = Path(f"{stem}{suffix}" if attempt == 1 else f"{stem}-{attempt}{suffix}")
+        with suppress(FileExistsError):
+            create(path)
+            break
+    return path
+
+
 def _save_beside_earlier_ones(result: "SearchResult") -> Path:
-    """Write the best structure in the working folder, under a name that is not yet taken."""
     from funnel_bo.structure.writing import write_structures
 
     atoms = result.atoms
     stem = f"{atoms.get_chemical_formula() if atoms.numbers.any() else len(atoms)}-best"
-    for attempt in itertools.count(1):
-        path = Path(f"{stem}.extxyz" if attempt == 1 else f"{stem}-{attempt}.extxyz")
-        try:
-            path.touch(exist_ok=False)
-        except FileExistsError:
-            continue
-        write_structures(path, [atoms])
-        break
+    path = _unused_name(stem, ".extxyz", lambda path: path.touch(exist_ok=False))
+    write_structures(path, [atoms])
     return path
 
 
+@contextmanager
+def _folder(options: dict[str, Any]) -> Iterator[Path | None]:
+    """The one that was asked for; or a new one, since the calls of a potential that is not built in must be kept."""
+    from funnel_bo.relax.requests import is_compiled
+
+    if options.get("out") or options.get("resume") or is_compiled(options["potential"]):
+        yield options.get("out") and Path(options["out"])
+        return
+    stem = re.sub(r"[^\w()]", "", str(getattr(options["composition"], "symbols", options["composition"])))[:40]
+    path = _unused_name(f"{stem}-run", "", Path.mkdir)
+    try:
+        yield path
+    finally:
+        if all(file.name == ".lock" for file in path.iterdir()):  # the request was refused
+            shutil.rmtree(path)
+
+
+def _choose_potential(options: dict[str, Any], name: str | None, param: list[str] | None) -> Any:
+    if name is None and "potential" in options:
+        if param:
+            raise ValueError("--param needs --potential; change the gin file's potential with -hp, as in Morse.rho=14")
+        return options["potential"]
+    composition = options["composition"]
+    if name is None and isinstance(composition, str) and any(map(str.isupper, composition)):
+        raise ValueError(
+            f"{composition} needs a --potential, such as emt or module:factory; "
+            "only a number of atoms has Lennard-Jones as its default"
+        )
+    return build_potential(name, param)
+
+
 def _print_summary(result: "SearchResult", saved: Path | None) -> None:
-    best, count = result.isomers[0], len(result.atoms)
+    best = result.isomers[0]
+    count = len(result.atoms)
+    unit = f" {result.energy_unit}".rstrip()
     shares = [f"{round(share * count)} {name.replace('_', '-')}" for name, share in best.morphology.items() if share]
-    times = "once" if result.times_found == 1 else f"{result.times_found:,} times"
+    times = "once" if result.times_found == 1 else f"{result.times_found:,} times independently"
+    verdict = "putative minimum" if result.converged else f"not converged: forces up to {best.largest_force:.2g}"
+    has_scales = result.length_scale is not None and result.energy_scale is not None
     lines = {
-        "energy": f"{result.energy:{'.6f' if abs(result.energy) > 0.1 else '.6e'}} (putative minimum)",
+        "energy": f"{result.energy:{'.6f' if abs(result.energy) > 0.1 else '.6e'}}{unit} ({verdict})",
+        "potential": result.potential,
         "evidence": f"found {times}, first at call {best.first_call:,}; "
         f"nothing lower in {result.calls_since_gain:,} calls since",
         "atoms": ", ".join(shares),
-        "next": f"{result.isomers[1].energy - result.energy:.6g} higher" if len(result.isomers) > 1 else "",
+        "next": f"{result.isomers[1].energy - result.energy:.6g}{unit} higher" if len(result.isomers) > 1 else "",
         "cost": f"{result.evaluations:,} calls ({result.charged:,.0f} charged), "
         f"{result.relaxations:,} relaxations, {result.seconds:.1f} s",
         "failures": f"{result.failures:,} calls or relaxations" if result.failures else "",
-        "scales": f"neighbour distance {result.length_scale:.4g}, bond energy {result.energy_scale:.3g}",
-        "stopped": _ENDINGS[result.stopped_by],
-        "saved": printable(saved or ""),
+        "scales": has_scales and f"neighbour distance {result.length_scale:.4g}, bond energy {result.energy_scale:.3g}",
+        **result.notes,
+        "stopped": _ENDINGS.get(result.stopped_by, result.stopped_by),
+        "saved": saved,
     }
-    print("\n".join(f"{name:9} {text}" for name, text in lines.items() if text))
+    print("\n".join(f"{name:9} {printable(text)}" for name, text in lines.items() if text))
 
 
 def search(
@@ -99,6 +142,9 @@ def search(
     param: ParamOption = None,
     budget: Annotated[int | None, Option(help="The most calls of the potential. [default: by size]")] = None,
     seconds: Annotated[float | None, Option(help="A limit on the time.")] = None,
+    call_timeout: Annotated[
+        float | None, Option(help="Seconds after which a call counts as failed, and its programs are ended.")
+    ] = None,
     seed: Annotated[int | None, Option(help="[default: 0]")] = None,
     policy: Annotated[str | None, Option(help=f"{', '.join(SEARCH_POLICIES)}. [default: gibbon]")] = None,
     stop_at: Annotated[float | None, Option(help="End the run on reaching this energy.")] = None,
@@ -108,7 +154,7 @@ def search(
     start: Annotated[
         list[Path] | None, Option(help="A structure file or run folder to start from; repeatable.")
     ] = None,
-    out: Annotated[Path | None, Option(help="A folder for isomers, a figure and checkpoints.")] = None,
+    out: Annotated[Path | None, Option(help="A folder for isomers, a figure, every call and checkpoints.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, with its settings.")] = False,
     descriptor: Annotated[str | None, Option(help="default, cna or ptm.")] = None,
     length_scale: Annotated[float | None, Option(help="The neighbour distance. [default: found]")] = None,
@@ -124,6 +170,7 @@ def search(
         "composition": composition,
         "budget": budget,
         "seconds": seconds,
+        "call_timeout": call_timeout,
         "seed": seed,
         "policy": policy,
         "stop_at": stop_at,
@@ -142,18 +189,16 @@ def search(
 
     with working():
         options = configured("find_minimum", files, bindings) | without_none(given)
-        if param and not potential and "potential" in options:
-            raise ValueError("--param needs --potential; change the gin file's potential with -hp, as in Morse.rho=14")
-        if potential or "potential" not in options:
-            options["potential"] = build_potential(potential, param)
-    if "composition" not in options:
-        raise ValueError("give a composition, as in `funnel-bo search 75`, or bind find_minimum.composition")
-    out = options.get("out") and Path(options["out"])
-    options = _with_stored_settings(options, given, out)
+        if "composition" not in options:
+            raise ValueError("give a composition, as in `funnel-bo search 75`, or bind find_minimum.composition")
+        options["potential"] = _choose_potential(options, potential, param)
+    options = _with_stored_settings(options, given)
     result: SearchResult | None
-    status, complaint = 0, ""
+    status = 0
+    complaint = ""
     with (
         working(),
+        _folder(options) as out,
         _executor(scheduler, options.pop("workers", 1)) as executor,
         progress_bar(f"search {options['composition']}") as update,
     ):
@@ -162,11 +207,12 @@ def search(
             best = "" if step.energy is None else f", best {step.energy:.6f}"
             update(step.evaluations, step.budget, f"{step.evaluations:,} calls{best}")
 
+        options["out"] = out
         try:
             result = find_minimum(workers=executor, progress=show, **options)
         except SearchInterrupted as stop:
             result, status = stop.result, 128 + stop.signal_number
-            complaint = "interrupted" + ("; add --resume to go on" if out else "")
+            complaint = "interrupted" + (f"; add --out {shlex.quote(str(out))} --resume to go on" if out else "")
         except (SearchFailed, RunNotSaved) as failure:
             result, status, complaint = failure.result, 1, f"error: {failure}"
             out = None if isinstance(failure, RunNotSaved) else out

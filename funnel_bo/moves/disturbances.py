@@ -23,7 +23,7 @@ def random_start(space: Space, rng: np.random.Generator) -> np.ndarray:
 
 class Restart:
     def propose(self, parent: Parent, space: Space, rng: np.random.Generator) -> Candidate:
-        return Candidate(random_start(space, rng))
+        return Candidate(random_start(space, rng), is_independent=True)
 
 
 class Rattle:

@@ -33,6 +33,7 @@ class Candidate:
     positions: np.ndarray
     pair_terms: int = 0  # of the pair model, which are charged
     is_rough: bool = False  # its surface gains from a rearrangement before the first call
+    is_independent: bool = False  # it owes nothing to the parent
 
 
 class Move(Protocol):

@@ -1,14 +1,19 @@
 """Any ASE calculator as a potential."""
 
 import pkgutil
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from ase import Atoms
-from ase.calculators.calculator import Calculator
+from ase.calculators.socketio import SocketIOCalculator
 
 from funnel_bo.potentials.base import HostPotential
+from funnel_bo.potentials.nesting import calculators_in, forget, within
+from funnel_bo.structure.constraints import fixed_atoms
+
+_SHORTEST_SECRET = 4  # characters; shorter values would be found in every message
 
 
 @dataclass(frozen=True)
@@ -17,7 +22,7 @@ class Factory:
     the potential itself need not be picklable."""
 
     target: str
-    arguments: dict[str, Any] = field(default_factory=dict)
+    arguments: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def build(self) -> Any:
         try:
@@ -26,69 +31,84 @@ class Factory:
             raise ValueError(f"cannot import the potential {self.target!r}: {error}") from error
         try:
             return factory(**self.arguments)
-        except TypeError as error:
-            raise ValueError(f"cannot build the potential {self.target!r} from {self.arguments}: {error}") from error
+        except Exception as error:
+            given = f" from {', '.join(self.arguments)}" if self.arguments else ""
+            reason = self.redacted(f"{type(error).__name__}: {error}")
+            raise ValueError(f"cannot build the potential {self.target!r}{given}: {reason}") from error
 
-
-def _caches_as_ase_does(calculator: Any) -> bool:
-    methods = ("get_forces", "get_property", "check_state")
-    return isinstance(calculator, Calculator) and all(
-        getattr(getattr(calculator, name), "__func__", None) is getattr(Calculator, name) for name in methods
-    )
+    def redacted(self, text: str) -> str:
+        """``text`` with each argument's name in place of its value, which may be a secret."""
+        names = {
+            spelling: name
+            for name, argument in self.arguments.items()
+            for value in (argument, *within(argument))
+            if isinstance(value, (str, int)) and not isinstance(value, bool) and len(str(value)) >= _SHORTEST_SECRET
+            for spelling in (str(value), repr(value).strip("'\""))
+        }
+        if not names:
+            return text
+        pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+        return re.sub(pattern, lambda found: f"<{names[found[0]]}>", text)
 
 
 class CalculatorPotential(HostPotential):
-    """``calculator`` on copies of ``atoms``, whose cell, charges, magnetic moments and info pass through."""
+    """``calculator`` on a copy of ``atoms``, whose cell, arrays and info pass through.
+
+    The gradient is the calculator's own, on fixed atoms too.
+    """
 
     def __init__(self, calculator: Any, atoms: Atoms) -> None:
-        if atoms.constraints:
-            raise ValueError(f"constraints are not supported, got {atoms.constraints}; remove them from the atoms")
-        self.calculator, self.atoms = calculator, atoms.copy()
-        self._may_skip_check = _caches_as_ase_does(calculator)
-        self._last_seen: Atoms | None = None  # the calculator's own copy of the atoms of our last call
+        fixed_atoms(atoms)  # refuses any other constraint
+        self.calculator = calculator
+        self.calculators = calculators_in(calculator)
+        self.atoms = atoms.copy()
+        if not atoms.cell.any() and any(type(each).__module__.startswith("asap3") for each in self.calculators):
+            # ASAP crashes without a cell, though it does not confine a free cluster to it.
+            self.atoms.cell = np.full(3, 10 + 6 * len(atoms) ** (1 / 3))
+        # These start their client at the first call, and start it anew after being closed.
+        self._sockets = [
+            each for each in self.calculators if isinstance(each, SocketIOCalculator) and each.server is None
+        ]
 
     @property
     def name(self) -> str:
         return type(self.calculator).__name__
 
     def reset(self) -> None:
-        # A neighbour list carried over from another structure changes the order of sums, and so the bits.
-        if hasattr(self.calculator, "reset"):
-            self.calculator.reset()
+        self.atoms.calc = None
+        for calculator in self.calculators:
+            forget(calculator)
+
+    def close(self, owned: bool) -> None:
+        """End the programs that our calls started; and all that the calculator holds, if it is ``owned``."""
+        for calculator in self.calculators if owned else self._sockets:
+            if hasattr(calculator, "close"):
+                calculator.close()
 
     def evaluate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if positions.shape[1] != len(self.atoms):
-            raise ValueError(f"positions must hold {len(self.atoms)} atoms, got {positions.shape[1]}")
-        energy, gradient = np.empty(len(positions)), np.empty(positions.shape)
+        atoms = self.atoms
+        if positions.shape[1] != len(atoms):
+            raise ValueError(f"positions must hold {len(atoms)} atoms, got {positions.shape[1]}")
+        energy = np.empty(len(positions))
+        gradient = np.empty(positions.shape)
         for index, structure in enumerate(positions):
-            if np.abs(self.atoms.positions - structure).max() <= 1e-13 * np.abs(structure).max():
+            if np.abs(atoms.positions - structure).max() <= 1e-13 * np.abs(structure).max():
                 self.reset()  # a repeat is a request for a second opinion, not for the cached answer
-            self.atoms.positions = structure
+            atoms.positions = structure
             try:
+                if atoms.calc is None:  # attached only now, since some calculators look at the positions at once
+                    atoms.calc = self.calculator
                 # Forces first: a calculator asked for the energy alone may have to run twice.
-                gradient[index] = -self._forces()
-                energy[index] = self._energy()
+                gradient[index] = -np.asarray(atoms.get_forces(apply_constraint=False))
+                energy[index] = np.asarray(self._energy()).item()
             except BaseException:
                 self.reset()
+                self.close(owned=False)
                 raise
         return energy, gradient
 
-    def _forces(self) -> np.ndarray:
-        """Only the positions change between our calls. ASE takes 8% of an EMT call to find that out, so tell it."""
-        calculator = self.calculator
-        if not self._may_skip_check:
-            return calculator.get_forces(self.atoms)
-        if self._last_seen is not None and calculator.atoms is self._last_seen:
-            calculator.atoms, calculator.results = None, {}  # as `get_property` does
-            calculator.calculate(self.atoms, ["forces"], ["positions"])
-            forces = calculator.results["forces"]
-        else:
-            forces = calculator.get_forces(self.atoms)
-        self._last_seen = calculator.atoms
-        return forces
-
-    def _energy(self) -> float:
+    def _energy(self) -> Any:
         """The free energy if there is one: with smeared electrons, the forces are its derivative."""
         results = getattr(self.calculator, "results", {})
         stored = results.get("free_energy", results.get("energy"))
-        return self.calculator.get_potential_energy(self.atoms) if stored is None else stored
+        return self.atoms.get_potential_energy(apply_constraint=False) if stored is None else stored

@@ -12,6 +12,8 @@ from funnel_bo.relax import springs
 
 RUNNING, CONVERGED, STALLED, ABANDONED, OUT_OF_CALLS, FAILED = range(6)
 
+REACHED = 1e-3  # an energy has been reached once it is this near
+
 _MEMORY = 8
 POINT, GRADIENT, TRIAL, TRIAL_GRADIENT, _STEP, _ANCHOR, _WORK = range(7)
 _S = _WORK + 3
@@ -27,6 +29,8 @@ STATE = np.dtype(
         ("stiffness", "f8"),  # of one bond
         ("energy", "f8"),  # at POINT
         ("calls", "i8"),
+        ("reached_at", "i8"),  # the last call at which the energy fell by more than REACHED
+        ("reached", "f8"),  # the energy then
         ("failures", "i8"),
         ("pair_terms", "i8"),
         ("steps", "i8"),  # accepted; -1 until the starting point has been evaluated
@@ -45,20 +49,24 @@ STATE = np.dtype(
 _MAX_MOVE = 0.15  # of one coordinate in one step
 _REBUILD_AFTER = 0.12
 _NOISE = 0.01  # a rise this small is put down to noise if the gradients say that the energy fell
-_MAX_FAILURES, _MAX_SETBACKS, _MAX_IDLE_STEPS, _MAX_STEPS = 3, 6, 40, 1000
+_MAX_FAILURES = 3
+_MAX_SETBACKS = 6
+_MAX_IDLE_STEPS = 40
+_MAX_STEPS = 1000
 # The predicted fall is for a quadratic. Real relaxations often find several times more.
-_OPTIMISM, _SLACK = 6.0, 0.5
+_OPTIMISM = 6.0
+_SLACK = 0.5
 
 
 def new_state(tolerance: float, ceiling: float, patience: int, max_calls: int, stiffness: float) -> np.ndarray:
     state = np.zeros(1, STATE)
-    state["tolerance"], state["ceiling"], state["max_calls"] = tolerance, ceiling, max_calls
-    state["patience"], state["stiffness"], state["steps"], state["least_fall"] = (
-        patience,
-        stiffness,
-        -1,
-        np.inf,
-    )
+    state["tolerance"] = tolerance
+    state["ceiling"] = ceiling
+    state["patience"] = patience
+    state["max_calls"] = max_calls
+    state["stiffness"] = stiffness
+    state["steps"] = -1
+    state["least_fall"] = np.inf
     return state
 
 
@@ -112,7 +120,11 @@ def _accept(state: np.ndarray, vectors: np.ndarray, pairs: np.ndarray, bonds: np
         springs.multiply(pairs, bonds, s.bonds, step, vectors[_WORK])
         s.pair_terms += s.bonds
         s.stiffness = np.sqrt(s.stiffness * curvature / dot(step, vectors[_WORK]))
-    s.energy, s.setbacks = energy, 0
+    if s.steps < 0 or energy < s.reached - REACHED:
+        s.reached = energy
+        s.reached_at = s.calls
+    s.energy = energy
+    s.setbacks = 0
     s.steps += 1
 
 

@@ -4,128 +4,171 @@ Only gradients and energy differences are used, so a constant added to the energ
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from funnel_bo.potentials.base import Potential
-from funnel_bo.relax.requests import Relax, Units, evaluate_reduced, relax
+from funnel_bo.potentials.calls import Ask, Call, Chain
+from funnel_bo.relax import lbfgs
+from funnel_bo.relax.chains import relaxation_chain
+from funnel_bo.relax.requests import Relax, Units
 from funnel_bo.structure.neighbours import neighbour_distance
 
 _BREATH = 0.02
-_MAX_BRACKETING_STEPS = 24
-_RELAXATION_CALLS = 12
-# The range rho of the Morse curve that is fitted: 3 is long for any material and 25 is short.
-_RANGES = (3.0, 25.0)
+_MAX_BRACKETING_STEPS = 28
+# A learned potential can have a hole just inside its wall, so the first steps inward are too short to jump that.
+_CAREFUL_STEP = 1.08
+_CAREFUL_STEPS = 4
+_ATTEMPTS = 6  # one faulty call can spoil an attempt
+_RELAXATION_CALLS = 11
+_RANGES = (3.0, 25.0)  # of the Morse curve that is fitted: rho = 3 is long for any material and 25 is short
+_PLAUSIBLE_LENGTHS = (0.6, 1.5)  # of the one that was found; beyond them a sound cluster looks broken or collapsed
 
 
 @dataclass(frozen=True)
 class Calibration:
-    units: Units
-    calls: int
-    failures: int
+    units: Units | None  # None if the calls ran out
+    lowest: Call | None  # of its calls
 
 
-def _compact_packing(n: int) -> np.ndarray:
-    """An off-centre ball of close packing, at unit distance. The search never sees it."""
-    side = np.arange(-(reach := math.ceil(0.8 * n ** (1 / 3)) + 1), reach + 1)
-    grid = np.stack(np.meshgrid(side, side, side), -1).reshape(-1, 3)
-    lattice = grid[grid.sum(1) % 2 == 0] / math.sqrt(2)
-    ball = lattice[np.argsort(((lattice - [0.31, 0.23, 0.11]) ** 2).sum(1), kind="stable")[:n]]
-    # Species alternate at random, whatever the order of the formula.
-    return np.random.default_rng(0).permutation(ball - ball.mean(0))
+class _OutOfCalls(Exception):
+    pass
+
+
+class _NoScale(Exception):
+    pass
+
+
+class _FliesApart(_NoScale):
+    """This shape does, though another may not."""
 
 
 class _Probe:
-    """Scales one structure about its centre, counting calls and repeating those that fail."""
+    """Scales a shape about its centre, repeating the calls that fail."""
 
-    def __init__(self, potential: Potential, centre: np.ndarray) -> None:
-        self.potential, self.real = potential, Units(1.0, 1.0, centre=centre)
-        self.calls = self.failures = 0
-        self.error: Exception | None = None
+    def __init__(self, centre: np.ndarray) -> None:
+        self.centre = centre
+        self.error = ""
+        self.lowest: Call | None = None
 
-    def at(self, shape: np.ndarray, scale: float) -> tuple[float, float]:
-        """The energy and dE/d(log scale); NaN if three calls fail."""
-        positions = shape * scale
+    def at(self, shape: np.ndarray, scale: float) -> Chain[Call]:
+        positions = Units(scale, 1.0, centre=self.centre).real(shape)
         for _ in range(3):
-            energy, gradient, error = evaluate_reduced(self.potential, self.real, positions[None])
-            self.calls += 1
-            virial = float((gradient[0] * positions).sum())
-            if math.isfinite(energy[0] + virial):
-                return float(energy[0]), virial
-            self.failures, self.error = self.failures + 1, error or self.error
-        return math.nan, math.nan
+            call = yield Ask(positions)
+            if call is None:
+                raise _OutOfCalls
+            if not call.failed:
+                if self.lowest is None or call.energy < self.lowest.energy:
+                    self.lowest = call
+                return call
+            self.error = call.error
+        return replace(call, gradient=np.full(shape.shape, math.nan))  # type: ignore[type-var,return-value]
 
-    def give_up(self, reason: str) -> ValueError:
-        cause = f"; it raised {type(self.error).__name__}: {self.error}" if self.error else ""
-        failure = ValueError(f"cannot find the scales of {self.potential.name}: {reason}{cause}")
-        failure.__cause__ = self.error
-        return failure
+    def refusal(self, name: str, reason: str) -> ValueError:
+        cause = f"; a call failed with {self.error}" if self.error else ""
+        return ValueError(f"cannot find the scales of {name}: {reason}{cause}")
+
+    def virial(self, call: Call) -> float:
+        """dE/d(log scale)."""
+        return float((call.gradient * (call.positions - self.centre)).sum())
 
 
-def _balanced_scale(probe: _Probe, shape: np.ndarray, guess: float) -> float:
-    """Where the packing stops being pulled in and starts being pushed out, approached from outside."""
-    pushed, pulled, scale, factor, unanswered = 0.0, math.inf, 1.1 * guess, 1.12, 0
+def _balanced_scale(probe: _Probe, shape: np.ndarray, guess: float) -> Chain[float]:
+    """Where the shape stops being pulled in and starts being pushed out, approached from outside."""
+    pushed = 0.0
+    pulled = math.inf
     push = pull = math.nan
+    scale = 1.1 * guess
+    factor = _CAREFUL_STEP
+    unanswered = 0
     for step in range(_MAX_BRACKETING_STEPS):
-        virial = probe.at(shape, scale)[1]
+        virial = probe.virial((yield from probe.at(shape, scale)))
         unanswered += math.isnan(virial)
         if unanswered == step + 1 == 3:
-            raise probe.give_up("it gave no finite energy for a compact cluster")
+            raise _NoScale("it gave no finite energy for a compact cluster")
+        # Where a weakening pull would vanish. The next step goes only a little past that.
+        balance = scale - virial * (pulled - scale) / (pull - virial) if 0 < virial < pull else 0.0
         if virial >= 0:  # zero is beyond a cutoff
             pulled, pull = scale, virial
         else:
             pushed, push = scale, -virial
-        if pulled < 1.04 * pushed:
+        if pulled < 1.05 * pushed:
             return pushed + (pulled - pushed) * (push / (push + pull) if push + pull > 0 else 0.5)
         if pushed and pulled < math.inf:
             scale = math.sqrt(pushed * pulled)
         else:
-            scale = scale * factor if pushed else scale / factor
-            factor = min(factor**1.5 if step else factor, 100.0)
-    raise probe.give_up("the atoms do not settle at any distance")
+            scale = scale * factor if pushed else max(scale / factor, 0.98 * balance)
+            factor = min(factor**1.7, 100.0) if step + 1 >= _CAREFUL_STEPS else factor
+    raise _FliesApart("the atoms do not settle at any distance")
 
 
-def _breathing_units(probe: _Probe, shape: np.ndarray, scale: float) -> Units | None:
-    """Units from the Morse curve with the packing's curvature and skew, which needs no isolated atom."""
-    (low, inner), (energy, middle), (high, outer) = (
-        probe.at(shape, scale * (1 + step)) for step in (-_BREATH, 0, _BREATH)
-    )
-    slopes = np.array([inner / (1 - _BREATH), middle, outer / (1 + _BREATH)])
+def _breathing_units(probe: _Probe, shape: np.ndarray, scale: float) -> Chain[tuple[Units, Call] | None]:
+    """Units from the Morse curve with the shape's curvature and skew, which needs no isolated atom; and its middle."""
+    stretches = 1 + _BREATH * np.array([-1, 0, 1])
+    calls = []
+    for stretch in stretches:
+        calls.append((yield from probe.at(shape, scale * stretch)))
+    slopes = np.array([probe.virial(call) for call in calls]) / stretches
     curvature = (slopes[2] - slopes[0]) / (2 * _BREATH)
     simpson = _BREATH / 12 * np.array([slopes @ [5, 8, -1], slopes @ [-1, 8, 5]])
-    mismatch = np.abs(simpson - [energy - low, high - energy]).max()
+    mismatch = np.abs(simpson - np.diff([call.energy for call in calls])).max()
     if not mismatch < 0.5 * curvature * _BREATH**2:
         return None
     skew = (slopes[2] - 2 * slopes[1] + slopes[0]) / _BREATH**2
     rho = float(np.clip(-skew / (3 * curvature), *_RANGES))
     bonds = sum(int((np.linalg.norm(shape[:i] - shape[i], axis=1) < 1.2).sum()) for i in range(len(shape)))
     stiffness = 2 * rho**2
-    return Units(scale, float(curvature) / bonds / stiffness, energy, stiffness, probe.real.centre)
+    return Units(scale, float(curvature) / bonds / stiffness, calls[1].energy, stiffness, probe.centre), calls[1]
 
 
-def find_units(
-    potential: Potential,
-    n: int,
+def _measured_units(probe: _Probe, shape: np.ndarray, guess: float) -> Chain[tuple[Units, float]]:
+    """The units of the shape as it is, and the neighbour distance once it has relaxed a little."""
+    for attempt in range(_ATTEMPTS):
+        scale = yield from _balanced_scale(probe, shape, guess * (1 + 0.02 * attempt))
+        if (breathing := (yield from _breathing_units(probe, shape, scale))) is not None:
+            break
+    else:
+        raise _NoScale("its gradients do not match its energies (forces are minus the gradient)")
+    units, middle = breathing
+    known = (0.0, middle.gradient * (units.length / units.energy))
+    relaxed = yield from relaxation_chain(units, Relax(shape, 0.02, _RELAXATION_CALLS, known=known))
+    if relaxed.status == lbfgs.OUT_OF_CALLS and relaxed.calls < _RELAXATION_CALLS:
+        raise _OutOfCalls
+    stretch = neighbour_distance(relaxed.positions) if math.isfinite(relaxed.energy) else 1.0
+    return units, units.length * (stretch if 0.7 < stretch < 1.3 else 1.0)
+
+
+def calibrate(
+    name: str,
+    shapes: Sequence[np.ndarray],
     guess: float,
     centre: np.ndarray,
     length: float | None = None,
     energy: float | None = None,
-) -> Calibration:
-    """Calibrate on n atoms, from a rough neighbour distance. ``length`` and ``energy`` override the result."""
-    probe, shape = _Probe(potential, centre), _compact_packing(n)
-    potential.reset()
-    units = None
-    for attempt in range(6):  # one faulty call can spoil an attempt
-        scale = _balanced_scale(probe, shape, (length or guess) * (1 + 0.02 * attempt))
-        if (units := _breathing_units(probe, shape, scale)) is not None:
-            break
-    if units is None:
-        raise probe.give_up("its gradients do not match its energies (forces are minus the gradient)")
-    relaxed = relax(potential, units, Relax(shape, 0.02, _RELAXATION_CALLS))
-    stretch = neighbour_distance(relaxed.positions) if math.isfinite(relaxed.energy) else 1.0
-    length = length or units.length * (stretch if 0.7 < stretch < 1.3 else 1.0)
-    energy = energy or units.energy
-    stiffness = units.stiffness * units.energy / energy * (length / units.length) ** 2
-    final = replace(units, length=length, energy=energy, stiffness=stiffness)
-    return Calibration(final, probe.calls + relaxed.calls, probe.failures + relaxed.failures)
+) -> Chain[Calibration]:
+    """Calibrate on the first of the shapes that holds together. Each is centred, with neighbours 1 apart.
+
+    ``guess`` is a rough neighbour distance. ``length`` and ``energy`` override what is found.
+    """
+    probe = _Probe(centre)
+    reason = ""
+    for shape in shapes:
+        try:
+            units, found = yield from _measured_units(probe, shape, length or guess)
+        except _OutOfCalls:
+            return Calibration(None, probe.lowest)
+        except _FliesApart as failure:
+            reason = f"{failure}, so give both length_scale and energy_scale"
+            continue
+        except _NoScale as failure:
+            raise probe.refusal(name, str(failure)) from None
+        if length is not None and not _PLAUSIBLE_LENGTHS[0] < length / found < _PLAUSIBLE_LENGTHS[1]:
+            raise ValueError(f"length_scale cannot be {length:g}: under {name}, neighbours are {found:.3g} apart")
+        length = length or found
+        energy = energy or units.energy
+        stiffness = units.stiffness * units.energy / energy * (length / units.length) ** 2
+        return Calibration(replace(units, length=length, energy=energy, stiffness=stiffness), probe.lowest)
+    if length is not None and energy is not None and probe.lowest is not None:
+        return Calibration(Units(length, energy, probe.lowest.energy, centre=centre), probe.lowest)
+    raise probe.refusal(name, reason)

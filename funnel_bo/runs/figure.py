@@ -3,58 +3,116 @@
 from typing import Any
 
 import numpy as np
+from ase import Atoms
 from ase.data import covalent_radii
 from ase.data.colors import jmol_colors
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
+from scipy.spatial import KDTree
+from scipy.spatial.transform import Rotation
 
 from funnel_bo.runs.result import SearchResult
 from funnel_bo.search.terrain import energy_spread
 
+_SPAN = 8  # bond energies above the best that are shown
+_LOG_AXIS_FROM = 30  # the ratio of the last call to the first
+_BOND = 1.22  # of the distance at which two atoms touch
+_MOST_STICKS = 60  # atoms; in a larger packed cluster, bonds hide more than they show
+_PACKED = 6  # neighbours
+_TILT = Rotation.from_euler("xy", [14, 19], degrees=True).as_matrix()  # so that no atom is right behind another
+_NO_ELEMENT = np.array([0.5, 0.75, 0.95])
 
-def _draw_history(axes: Any, result: SearchResult, span: float) -> None:
+
+def _with_unit(label: str, result: SearchResult) -> str:
+    return f"{label} ({result.energy_unit or 'units of the potential'})"
+
+
+def _span(result: SearchResult) -> float:
+    bond = result.energy_scale or np.ptp(result.history[:, 1]) / _SPAN or 1.0
+    return _SPAN * bond * energy_spread(len(result.atoms))
+
+
+def _draw_history(axes: Any, result: SearchResult) -> None:
     calls, energies = result.history.T
-    axes.step([*calls, max(result.evaluations, calls[-1])], [*energies, result.energy], where="post")
-    axes.plot(result.isomers[0].first_call, result.energy, "o", color="C3", label="best first reached")
-    top = min(energies.max(), result.energy + span)
-    margin = 0.05 * (top - result.energy) or 0.05 * span
-    axes.set(xscale="log", ylim=(result.energy - margin, top + margin), title="Best energy")
-    axes.set(xlabel="calls of the potential", ylabel="energy")
+    last = max(result.evaluations, calls[-1])
+    axes.step([*calls, last], [*energies, result.energy], where="post")
+    axes.plot(calls[-1], result.energy, "o", color="C3", label="best first reached")
+    height = min(energies.max() - result.energy, _span(result))
+    margin = 0.05 * (height or _span(result))
+    axes.set(ylim=(result.energy - margin, result.energy + height + margin), title="Best energy")
+    axes.set(xlabel="calls of the potential", ylabel=_with_unit("energy", result))
+    if last > _LOG_AXIS_FROM * calls[0]:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if last < 300 * calls[0] else (1,)))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.ticklabel_format(axis="y", useOffset=False)
     axes.legend(frameon=False)
 
 
-def _draw_morphologies(axes: Any, result: SearchResult, span: float) -> None:
+def _draw_morphologies(axes: Any, result: SearchResult) -> None:
     fcc, five_fold, energies = result.morphologies[np.argsort(-result.morphologies[:, 2])].T
-    dots = axes.scatter(100 * fcc, 100 * five_fold, 22, energies - result.energy, vmin=0, vmax=span, cmap="viridis")
+    gaps = energies - result.energy
+    dots = axes.scatter(100 * fcc, 100 * five_fold, 22, gaps, vmin=0, vmax=_span(result), cmap="viridis")
     axes.scatter(100 * fcc[-1], 100 * five_fold[-1], 140, "none", edgecolors="C3", linewidths=1.5)
     axes.set(xlabel="fcc bonds (%)", ylabel="five-fold bonds (%)", title="Lowest of each morphology")
-    axes.figure.colorbar(dots, label="energy above the best", extend="max")
+    axes.figure.colorbar(dots, label=_with_unit("above the best", result), extend="max")
+
+
+def _radii_and_bonds(atoms: Atoms) -> tuple[np.ndarray, np.ndarray]:
+    """Radii at which neighbours touch, in whatever units the positions have, and ``(k, 2)`` bonded atoms."""
+    tree = KDTree(atoms.positions)
+    distances, nearest = (column[:, 1] for column in tree.query(atoms.positions, 2))
+    radii = covalent_radii[atoms.numbers]
+    radii = radii * np.median(distances / (radii + radii[nearest]))
+    pairs = tree.query_pairs(2 * _BOND * radii.max(), output_type="ndarray")
+    lengths = np.linalg.norm(np.subtract(*atoms.positions[pairs.T]), axis=1)
+    return radii, pairs[lengths < _BOND * radii[pairs].sum(1)]
+
+
+def _view(positions: np.ndarray) -> np.ndarray:
+    """Down the most distinct principal axis, which is the symmetry axis if there is one; but never along a chain."""
+    centred = positions - positions.mean(0)
+    moments, directions = np.linalg.eigh(centred.T @ centred)
+    is_a_rod = moments[2] - moments[1] > moments[1] - moments[0] and moments[2] < 2 * moments[1]
+    return centred @ directions[:, [0, 1, 2] if is_a_rod else [2, 1, 0]]
 
 
 def _draw_structure(axes: Any, result: SearchResult) -> None:
     atoms = result.atoms
-    centred = (atoms.positions - atoms.positions.mean(0)) / result.length_scale
-    moments, directions = np.linalg.eigh(centred.T @ centred)
-    # Look down the most distinct principal axis, which is the symmetry axis if there is one.
-    view = centred @ directions[:, [1, 2, 0] if moments[1] - moments[0] > moments[2] - moments[1] else [0, 1, 2]]
-    radii = 0.47 * covalent_radii[atoms.numbers] / covalent_radii[atoms.numbers].mean()
+    radii, bonds = _radii_and_bonds(atoms)
+    view = _view(atoms.positions) / radii.mean()
+    radii = radii / radii.mean()
+    if len(atoms) <= _MOST_STICKS or 2 * len(bonds) < _PACKED * len(atoms):
+        view = view @ _TILT
+        radii = 0.42 * radii
+        for ends in view[bonds]:
+            axes.plot(*ends.T[:2], color="0.35", linewidth=9 / np.ptp(view) ** 0.9, zorder=ends[:, 2].mean() - 0.2)
+    else:
+        radii = 0.94 * radii
     nearness = (view[:, 2] - view[:, 2].min()) / (np.ptp(view[:, 2]) + 1e-3)
-    for atom in np.argsort(nearness):
-        colour = jmol_colors[atoms.numbers[atom]] if atoms.numbers[atom] else np.array([0.5, 0.75, 0.95])
-        shaded = colour * (0.5 + 0.5 * nearness[atom])
-        axes.add_patch(Circle(view[atom, :2], radii[atom], facecolor=shaded, edgecolor="black", linewidth=0.5))
+    for atom, number in enumerate(atoms.numbers):
+        colour = (jmol_colors[number] if 0 < number < len(jmol_colors) else _NO_ELEMENT) * (0.6 + 0.4 * nearness[atom])
+        outline = {"edgecolor": "black", "linewidth": 0.5}
+        axes.add_patch(Circle(view[atom, :2], radii[atom], facecolor=colour, zorder=view[atom, 2], **outline))
     name = atoms.get_chemical_formula() if atoms.numbers.any() else f"{len(atoms)} atoms"
-    axes.set(aspect="equal", title=f"{name}, {result.energy:.9g}")
+    caveat = "" if result.converged else ", not converged"
+    axes.set(aspect="equal", title=f"{name}: {result.energy:.9g} {result.energy_unit}".strip() + caveat)
     axes.autoscale()
     axes.set_axis_off()
 
 
 def draw(result: SearchResult) -> Figure:
-    figure = Figure(figsize=(12, 3.7), layout="constrained")
-    history, morphologies, structure = figure.subplots(1, 3, width_ratios=[1, 1, 0.85])
-    span = 8 * result.energy_scale * energy_spread(len(result.atoms))
-    _draw_history(history, result, span)
-    _draw_morphologies(morphologies, result, span)
-    _draw_structure(structure, result)
+    """A panel that would have nothing to show is left out."""
+    panels = [_draw_structure]
+    if len(np.unique(result.morphologies[:, :2], axis=0)) > 2:
+        panels.insert(0, _draw_morphologies)
+    if len(result.history) > 1 or result.evaluations > result.history[0, 0]:
+        panels.insert(0, _draw_history)
+    figure = Figure(figsize=(4 * len(panels), 3.7), layout="constrained")
+    for panel, axes in zip(panels, figure.subplots(1, len(panels), squeeze=False)[0], strict=True):
+        panel(axes, result)
     return figure

@@ -1,63 +1,76 @@
-"""From the search's reduced units to a result, and from a result to files."""
+"""Between what a search has found and what its user reads."""
 
 import csv
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from funnel_bo._support import storage
-from funnel_bo.moves.survey import SIGNATURES
-from funnel_bo.relax.requests import Units
-from funnel_bo.runs.result import Isomer, SearchResult
-from funnel_bo.search.isomers import Entry
-from funnel_bo.search.state import State
+from funnel_bo.runs.result import Isomer
+from funnel_bo.search.protocol import Found
 from funnel_bo.structure.cna import CNA_NAMES, cna_fractions
+from funnel_bo.structure.neighbours import neighbour_distance
 from funnel_bo.structure.writing import write_structures
+from funnel_bo.system.sameness import Sameness
+from funnel_bo.system.system import System
+
+_CONVERGED_FORCE = 0.005  # in bond energies for each neighbour distance
+_SAME_WITHIN = 0.05  # neighbour distances
 
 
-def as_isomer(entry: Entry, template: Atoms, units: Units) -> Isomer:
-    minimum, atoms = entry.minimum, template.copy()
-    energy, forces = (
-        units.zero + units.energy * minimum.energy,
-        -minimum.gradient * (units.energy / units.length),
+def as_isomer(found: Found, system: System) -> Isomer:
+    atoms = system.template.copy()
+    atoms.positions = found.positions
+    atoms.info.update(found.info, converged=found.converged, times_found=found.times_found, first_call=found.first_call)
+    atoms.calc = SinglePointCalculator(atoms, energy=found.energy, forces=-found.gradient)
+    return Isomer(
+        atoms=atoms,
+        energy=found.energy,
+        largest_force=float(np.linalg.norm(found.gradient[~system.fixed], axis=1).max()),
+        morphology=dict(zip(CNA_NAMES, cna_fractions(found.positions[system.n_support :]).tolist(), strict=True)),
+        times_found=found.times_found,
+        first_call=found.first_call,
+        converged=found.converged,
     )
-    atoms.positions = units.centre + units.length * minimum.positions
-    atoms.info.update(times_found=entry.times_found, first_call=entry.first_call)
-    atoms.calc = SinglePointCalculator(atoms, energy=energy, forces=forces)
-    morphology = dict(zip(CNA_NAMES, cna_fractions(minimum.positions).tolist(), strict=True))
-    largest_force = float(np.linalg.norm(forces, axis=1).max())
-    return Isomer(atoms, energy, largest_force, morphology, entry.times_found, entry.first_call)
 
 
-def as_result(search: State, isomers: list[Isomer], units: Units, seconds: float, stopped_by: str) -> SearchResult:
-    cost, parents = search.cost, search.parents.values()
-    bonds = np.array([parent.survey.counts[SIGNATURES] for parent in parents])
-    shares = bonds[:, [0, 2]] / bonds.sum(1, keepdims=True).clip(1)
-    energies = units.zero + units.energy * np.array([parent.energy for parent in parents])
-    return SearchResult(
-        isomers=isomers,
-        energy=isomers[0].energy,
-        evaluations=cost.evaluations,
-        charged=cost.charged(len(search.species)),
-        relaxations=cost.relaxations,
-        failures=cost.failures,
-        seconds=seconds,
-        stopped_by=stopped_by,
-        length_scale=units.length,
-        energy_scale=units.energy,
-        history=np.array(search.history) * [1, units.energy] + [0, units.zero],
-        morphologies=np.column_stack([shares, energies]),
+def as_found(atoms: Atoms, summary: dict[str, Any]) -> Found:
+    """From a result's file. Version 1 did not say which structures had converged, but their forces do."""
+    gradient = -atoms.get_forces(apply_constraint=False)
+    force_scale = (summary.get("energy_scale") or 0) / (summary.get("length_scale") or 1)
+    converged = atoms.info.get("converged", np.abs(gradient).max() < _CONVERGED_FORCE * force_scale)
+    return Found(
+        atoms.positions,
+        float(atoms.get_potential_energy()),
+        gradient,
+        bool(converged),
+        int(atoms.info.get("first_call", 1)),
+        int(atoms.info.get("times_found", 1)),
     )
+
+
+def merged(new: list[Found], saved: list[Found], system: System) -> list[Found]:
+    """Both lists as one, lowest first. Of two copies of a structure, a converged one is kept, or else the lower."""
+    same = Sameness(system)
+    tolerance = _SAME_WITHIN * neighbour_distance(saved[0].positions)
+    kept: list[Found] = []
+    for found in sorted(new + saved, key=lambda found: (not found.converged, found.energy)):
+        if not any(same(found.positions, other.positions, tolerance) for other in kept):
+            kept.append(found)
+    kept.sort(key=lambda found: found.energy)
+    return kept[:1] + [found for found in kept[1:] if found.converged]
 
 
 def write_isomers(folder: Path, isomers: list[Isomer]) -> None:
     write_structures(folder / "isomers.extxyz", [isomer.atoms for isomer in isomers])
     with storage.replacing(folder / "isomers.csv") as scratch, scratch.open("w", newline="") as file:
         table = csv.writer(file)
-        table.writerow(["rank", "energy", "gap", "largest_force", *CNA_NAMES, "times_found", "first_call"])
+        table.writerow(["rank", "energy", "gap", "largest_force", *CNA_NAMES, "times_found", "first_call", "converged"])
         for rank, isomer in enumerate(isomers, 1):
-            gap, shares = isomer.energy - isomers[0].energy, [round(s, 4) for s in isomer.morphology.values()]
+            gap = isomer.energy - isomers[0].energy
             numbers = [f"{isomer.energy:.12g}", f"{gap:.6g}", f"{isomer.largest_force:.2g}"]
-            table.writerow([rank, *numbers, *shares, isomer.times_found, isomer.first_call])
+            shares = [round(share, 4) for share in isomer.morphology.values()]
+            table.writerow([rank, *numbers, *shares, isomer.times_found, isomer.first_call, isomer.converged])

@@ -1,10 +1,31 @@
 """What a search reports, in the potential's own units."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from ase import Atoms
+
+from funnel_bo.oracle.ledger import as_atoms
+from funnel_bo.potentials.calls import Call
+
+_SCALARS = (
+    "potential",
+    "method",
+    "energy",
+    "converged",
+    "evaluations",
+    "charged",
+    "relaxations",
+    "seconds",
+    "failures",
+    "times_found",
+    "calls_since_gain",
+    "stopped_by",
+    "length_scale",
+    "energy_scale",
+)
 
 
 @dataclass(frozen=True)
@@ -13,8 +34,9 @@ class Isomer:
     energy: float
     largest_force: float
     morphology: dict[str, float]  # shares by common-neighbour analysis
-    times_found: int
-    first_call: int
+    times_found: int  # by descents that do not stem from one another
+    first_call: int  # at which its energy was reached
+    converged: bool = True  # only the lowest isomer can be listed without it
 
 
 @dataclass(frozen=True)
@@ -28,11 +50,26 @@ class SearchResult:
     relaxations: int
     failures: int  # failed calls, and relaxations that collapsed or fell apart
     seconds: float
-    stopped_by: str  # "budget", "seconds", "stop_at", "interrupt" or "failure"
-    length_scale: float  # the neighbour distance
-    energy_scale: float  # about one bond's energy
+    stopped_by: str  # "budget", "seconds", "stop_at", "interrupt", "failure" or "caller"
+    length_scale: float | None  # the neighbour distance, if the search measured it
+    energy_scale: float | None  # about one bond's energy
     history: np.ndarray = field(repr=False)  # (n_gains, 2): the call, and the best energy from then on
     morphologies: np.ndarray = field(repr=False)  # (m, 3): shares of fcc and five-fold bonds, and the energy
+    potential: str  # its name
+    method: str  # which kind of search ran
+    energy_unit: str  # "eV" for an ASE calculator, and otherwise empty
+    notes: dict[str, str]  # what that search adds to the summary
+    ledger: list[Call] = field(repr=False)
+    template: Atoms = field(repr=False)
+
+    @cached_property
+    def calls(self) -> list[Atoms]:
+        """Every recorded call, in order, with its energy and forces or else with ``info["failed"]``."""
+        return [as_atoms(call, self.template) for call in self.ledger]
+
+    @property
+    def converged(self) -> bool:
+        return self.isomers[0].converged
 
     @property
     def atoms(self) -> Atoms:
@@ -48,14 +85,14 @@ class SearchResult:
 
     def summary(self) -> dict[str, Any]:
         """The scalar facts, ready for JSON."""
-        names = "energy evaluations charged relaxations seconds failures times_found calls_since_gain stopped_by"
         best = self.isomers[0]
         return {
             "formula": self.atoms.get_chemical_formula(),
-            **{name: getattr(self, name) for name in (*names.split(), "length_scale", "energy_scale")},
+            **{name: getattr(self, name) for name in _SCALARS},
             "largest_force": best.largest_force,
             "morphology": best.morphology,
             "isomers": len(self.isomers),
+            **self.notes,
         }
 
 
@@ -67,7 +104,7 @@ class Progress:
 
 
 class SearchFailed(RuntimeError):
-    """The potential kept failing. ``result`` holds what was found before, if anything."""
+    """The potential or the workers kept failing. ``result`` holds what was found before, if anything."""
 
     result: SearchResult | None = None
 

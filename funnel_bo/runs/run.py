@@ -1,237 +1,199 @@
-"""The loop around the waves: budgets, checkpoints, interruptions and the final polish."""
+"""What surrounds the steps of any search: its ends, its checkpoints and its result."""
 
 import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from typing import Any
 
-from ase import Atoms
+import numpy as np
 
+from funnel_bo.oracle.identity import title
+from funnel_bo.oracle.oracle import Oracle, Stopped
+from funnel_bo.potentials.calculator import CalculatorPotential
+from funnel_bo.runs.earlier import Earlier
 from funnel_bo.runs.folder import RunFolder
-from funnel_bo.runs.interrupts import Interrupts
-from funnel_bo.runs.report import as_isomer, as_result
+from funnel_bo.runs.report import as_isomer, merged
+from funnel_bo.runs.request import Limits
 from funnel_bo.runs.result import Progress, RunNotSaved, SearchFailed, SearchInterrupted, SearchResult
-from funnel_bo.runs.workers import Workers
-from funnel_bo.search import waves
-from funnel_bo.search.descent import Outcome, Task
-from funnel_bo.search.isomers import Entry, Isomers
-from funnel_bo.search.minimum import FINAL, LOOSE, TIGHT, Minimum
-from funnel_bo.search.recipe import Recipe
-from funnel_bo.search.refiners import Polish
-from funnel_bo.search.state import State
-from funnel_bo.search.waves import Wave
+from funnel_bo.search.protocol import Found, Problem, Search
 
 logger = logging.getLogger(__name__)
-_LOST_IN_A_ROW = 30
-_STOP_TOLERANCE = 1e-4  # of the bond energy: published energies are rounded
-_POLISH_CALLS, _CALLS_PER_ISOMER = 300, 30
-_AMPLE_CALLS = 200  # for one descent
-_LEAST_USEFUL_CALLS = 12  # for one descent
-
-
-@dataclass(frozen=True)
-class Limits:
-    budget: int | None
-    seconds: float | None
-    stop_at: float | None
-    max_isomers: int
+_SAME_ENERGY = 1e-4  # of the bond energy: published energies are rounded
+_FINISHING_SHARE = 0.1  # of the seconds, for converging the isomers
+_LEAST_FINISHING_SECONDS = 1.0
 
 
 class Run:
-    """A checkpoint holds the state before a wave, and those descents of the wave that ran to their end.
-
-    The last waves, which the budget cuts short, and the polish go into the result but not the checkpoint.
-    So a run resumed with a larger budget equals one that had that budget from the start.
-    """
+    """Call `step` while it returns true, and then `finish`."""
 
     def __init__(
         self,
-        recipe: Recipe,
-        search: State,
-        workers: Workers,
+        problem: Problem,
+        search: Search,
+        oracle: Oracle,
         limits: Limits,
         folder: RunFolder | None,
-        progress: Callable[[Progress], None] | None,
+        earlier: Earlier | None,
+        on_progress: Callable[[Progress], None] | None,
         started: float,
     ) -> None:
-        self.search, self.workers, self.limits, self.folder = search, workers, limits, folder
-        self.recipe = recipe
-        self.progress, self.started = progress, started
-        self.units, self.template = workers.job.units, workers.job.template
-        self.wave: Wave | None = None
-        self.outcomes: dict[int, Outcome] = {}
-        self.last_failure = Outcome()
-        self.saved: Minimum | None = None  # the folder's best structure when the run resumed
-        self.unsaved: OSError | None = None
-        self.last_whole_state: dict[str, Any] | None = None  # set once the budget has cut a wave short
+        self.problem = problem
+        self.search = search
+        self.oracle = oracle
+        self.limits = limits
+        self.folder = folder
+        self._saved = earlier.isomers if earlier else []
+        self._started = started
+        self._stop: Stopped | None = None
+        self._is_torn = False  # a second Ctrl-C got through in mid-step
+        self._unsaved: OSError | None = None
+        if on_progress is not None:
+            oracle.on_progress = lambda: on_progress(self.progress)
 
-    def restore(self, state: dict[str, Any], saved: Atoms | None) -> None:
-        self.search.restore(state["search"])
-        self.outcomes = {slot: Outcome.from_state(outcome) for slot, outcome in state["outcomes"].items()}
-        if saved is not None:
-            units = self.units
-            energy = (saved.get_potential_energy() - units.zero) / units.energy
-            positions = (saved.positions - units.centre) / units.length
-            gradient = -saved.get_forces() * (units.length / units.energy)
-            self.saved = Minimum(energy, positions, gradient, TIGHT, int(saved.info.get("first_call", 0)))
+    @property
+    def progress(self) -> Progress:
+        return Progress(self.oracle.total, self.limits.budget, self.search.best_energy)
 
-    def to_the_end(self) -> SearchResult:
-        with Interrupts() as interrupts:
-            try:
-                self._checkpoint()
-                stopped_by = self._waves(interrupts)
-            except KeyboardInterrupt:
-                stopped_by = "interrupt"
-            self._checkpoint()
-            if self.wave is not None:
-                waves.absorb(self.recipe, self.search, self.wave, self.outcomes)
-            best = self.search.best
-            if self.saved is not None and (best is None or self.saved.energy < best.energy - _STOP_TOLERANCE):
-                self.search.keep(self.saved, self.saved.call)
-            if stopped_by not in ("interrupt", "failure"):
-                try:
-                    self._polish(interrupts, everything=stopped_by != "stop_at")
-                except KeyboardInterrupt:
-                    stopped_by = "interrupt"
-            return self._conclude(stopped_by, interrupts.received)
+    @property
+    def _tolerance(self) -> float:
+        return _SAME_ENERGY * (self.search.energy_scale or 0)
 
-    def _waves(self, interrupts: Interrupts) -> str:
-        search, limits = self.search, self.limits
-        while True:
-            best, calls = search.best, self._calls_for_waves()
-            if best is not None and limits.stop_at is not None and self._reaches(best, limits.stop_at):
-                return "stop_at"
-            if search.lost_in_a_row >= _LOST_IN_A_ROW:
-                return "failure"
-            if best is not None and calls < _LEAST_USEFUL_CALLS:
-                return "budget"
-            with interrupts.allowed():
-                self.wave = wave = waves.plan(self.recipe, search)
-            # Until there is one structure to report, the budget does not bind.
-            share = calls // len(wave.proposals) if best is not None else max(calls // len(wave.proposals), 1000)
-            tasks = dict(enumerate(waves.tasks(self.recipe, search, wave, max(share, _LEAST_USEFUL_CALLS))))
-            affordable = len(tasks) if share >= _LEAST_USEFUL_CALLS else calls // _LEAST_USEFUL_CALLS
-            # Work done early would go uncounted if the run ended first, so none is started near an end.
-            early = wave.ahead if share >= _AMPLE_CALLS and limits.stop_at is None else []
-            if not self._descend({slot: tasks[slot] for slot in range(affordable)}, early, interrupts):
-                return "seconds"
-            if affordable < len(tasks) or any(outcome.cut_short for outcome in self.outcomes.values()):
-                self.last_whole_state = self._state()
-            waves.absorb(self.recipe, search, wave, self.outcomes)
-            self.wave, self.outcomes = None, {}
+    def _deadlines(self) -> tuple[float, float]:
+        """For the steps and for the finish. A built-in potential is so quick that it may run a little over."""
+        seconds = self.limits.seconds
+        if seconds is None:
+            return math.inf, math.inf
+        end = self._started + seconds
+        if self.oracle.ledger is not None:
+            return end - _FINISHING_SHARE * seconds, end
+        grace = max(_FINISHING_SHARE * seconds, _LEAST_FINISHING_SECONDS)
+        return math.inf if self.search.best_energy is None else end, max(end, time.monotonic()) + grace
 
-    def _calls_for_waves(self) -> int:
-        budget = self.limits.budget
-        if budget is None:
-            return 10**9
-        for_polish = max(min(budget // 10, _CALLS_PER_ISOMER * self.limits.max_isomers), _CALLS_PER_ISOMER)
-        return budget - for_polish - self.search.cost.evaluations
-
-    def _reaches(self, best: Minimum, target: float) -> bool:
-        return best.energy <= (target - self.units.zero) / self.units.energy + _STOP_TOLERANCE
-
-    def _descend(self, tasks: dict[int, Task], early: list[Task], interrupts: Interrupts) -> bool:
-        """Run the tasks that have no outcome yet. Returns false if the time ran out."""
-        running = self.workers.run({slot: task for slot, task in tasks.items() if slot not in self.outcomes}, early)
-        while True:
-            with interrupts.allowed():
-                if (finished := next(running, None)) is None:
-                    return True
-                slot, outcome = finished
-                self.outcomes[slot] = outcome
-                self.last_failure = outcome if outcome.error else self.last_failure
-                self._report_progress()
-            if self.folder is not None and self.folder.checkpoint_is_due:
-                self._checkpoint()
-            if self.search.best is not None and time.monotonic() - self.started > (self.limits.seconds or math.inf):
-                return False
-
-    def _report_progress(self) -> None:
-        if self.progress is not None:
-            best = self.search.best
-            energy = None if best is None else self.units.zero + self.units.energy * best.energy
-            calls = self.search.cost.evaluations + sum(outcome.calls for outcome in self.outcomes.values())
-            self.progress(Progress(calls, self.limits.budget, energy))
-
-    def _state(self) -> dict[str, Any]:
-        whole = {slot: done.state() for slot, done in self.outcomes.items() if done.minima and not done.cut_short}
-        return self.last_whole_state or {
-            "units": asdict(self.units),
-            "search": self.search.state(),
-            "outcomes": whole,
-        }
-
-    def _checkpoint(self) -> None:
-        if self.folder is None:
-            return
+    def _attempt(self, work: Callable[[], str | None]) -> Stopped | None:
         try:
-            self.folder.write_checkpoint(self._state())
-            if self.search.best is not None:
-                self.folder.write_best(as_isomer(self.search.isomers.entries[0], self.template, self.units))
-            self.unsaved = None
+            reason = work()
+        except Stopped as stop:
+            return stop
+        except KeyboardInterrupt:
+            self.oracle.interrupts.note()
+            self._is_torn = True
+            return Stopped("interrupt")
+        return None if reason is None else Stopped(reason)
+
+    def _step(self) -> str | None:
+        best = self.search.best_energy
+        if self.oracle.interrupts.received is not None:
+            return "interrupt"
+        if best is not None and self.limits.stop_at is not None and best <= self.limits.stop_at + self._tolerance:
+            return "stop_at"
+        self.oracle.deadline = self._deadlines()[0]
+        if time.monotonic() >= self.oracle.deadline and not self.oracle.is_replaying:
+            return "seconds"
+        return self.search.step(self.oracle)
+
+    def step(self) -> bool:
+        """One round of the search. Returns whether another may follow."""
+        self._stop = self._stop or self._attempt(self._step)
+        if self._stop is None and self.folder is not None and self.folder.checkpoint_is_due:
+            self._save(self.folder)
+        return self._stop is None
+
+    def finish(self) -> SearchResult:
+        """Converge the isomers, and write the folder. Raises as `find_minimum` does."""
+        stop = self._stop or Stopped("caller")
+        if stop.reason not in ("interrupt", "failure"):
+            self.oracle.deadline = self._deadlines()[1]
+            cut = self._attempt(lambda: self.search.finish(self.oracle, only_the_best=stop.reason == "stop_at"))
+            stop = cut if cut is not None and cut.reason in ("interrupt", "failure") else stop
+        if self.folder is not None and not self._is_torn:
+            self._save(self.folder)
+        result = self._result(stop.reason)
+        try:
+            if self.folder is not None and result is not None:
+                self.folder.write_result(result)
+        except OSError as error:
+            self._unsaved = error
+        return self._returned_or_raised(result, stop)
+
+    def _save(self, folder: RunFolder) -> None:
+        try:
+            if self.oracle.ledger is not None:
+                self.oracle.ledger.sync()
+            if (state := self.search.state()) is not None:
+                unrecorded = min(self.oracle.unrecorded, state["calls"])
+                folder.write_checkpoint({"method": self.search.method, "unrecorded": unrecorded, "search": state})
+            if folder.would_improve(self.search.best_energy):
+                folder.write_best(as_isomer(self.search.findings().isomers[0], self.problem.system))
+            self._unsaved = None
         except OSError as error:
             # Space may come back, and stopping now would lose what is only in memory.
-            if self.unsaved is None:
+            if self._unsaved is None:
                 logger.warning("cannot write a checkpoint (%s); the search goes on and will try again", error)
-            self.unsaved = error
+            self._unsaved = error
 
-    def _polish(self, interrupts: Interrupts, everything: bool) -> None:
-        """Converge the lowest isomers as far as the budget allows, and the best whatever it costs."""
-        search, limits, rough = self.search, self.limits, self.search.isomers
-        polished = Isomers(rough.species, rough.window, rough.room)
-        waiting = list(rough.entries)
-        try:
-            while waiting and (not polished.entries or (everything and len(polished.entries) < limits.max_isomers)):
-                left = math.inf if limits.budget is None else limits.budget - search.cost.evaluations
-                count = (
-                    int(min(self.recipe.q, len(waiting), left // (2 * _CALLS_PER_ISOMER))) if polished.entries else 1
-                )
-                if count < 1:
-                    break
-                calls = int(min(_POLISH_CALLS, left // count)) if polished.entries else 10 * _POLISH_CALLS
-                tasks = {k: Task(waiting[k].minimum.positions, Polish(), (0,), calls) for k in range(count)}
-                with interrupts.allowed():
-                    outcomes = dict(self.workers.run(tasks))
-                for slot in range(count):
-                    search.cost.add(outcomes[slot])
-                    self._keep_polished(waiting.pop(0), outcomes[slot], polished)
-        finally:
-            if len(polished.entries) < limits.max_isomers:
-                for entry in waiting:
-                    polished.add(entry.minimum, entry.times_found, entry.first_call)
-            search.isomers = polished
+    def _never_worse(self, isomers: list[Found]) -> list[Found]:
+        """With the folder's earlier isomers, if those are better."""
+        saved = self._saved
+        if not saved:
+            return isomers
+        if isomers:
+            gain = saved[0].energy - isomers[0].energy
+            if gain > self._tolerance or (gain >= -self._tolerance and isomers[0].converged >= saved[0].converged):
+                return isomers
+        return merged(isomers, saved, self.problem.system)[: self.problem.options.max_isomers]
 
-    @staticmethod
-    def _keep_polished(entry: Entry, outcome: Outcome, polished: Isomers) -> None:
-        minimum = outcome.minima[0] if outcome.minima else entry.minimum
-        if minimum.tolerance > FINAL and entry.minimum.tolerance <= LOOSE:
-            minimum = Minimum(minimum.energy, minimum.positions, minimum.gradient, entry.minimum.tolerance, 0)
-        polished.add(minimum, entry.times_found, entry.first_call)
+    def _result(self, stopped_by: str) -> SearchResult | None:
+        findings = self.search.findings()
+        isomers = self._never_worse(findings.isomers)
+        if not isomers:
+            return None
+        best = isomers[0]
+        earlier_gains = [(call, energy) for call, energy in findings.history if call < best.first_call]
+        potential = self.problem.potential
+        return SearchResult(
+            isomers=[as_isomer(found, self.problem.system) for found in isomers],
+            energy=best.energy,
+            evaluations=self.oracle.total,
+            charged=self.oracle.total + findings.geometric_work,
+            relaxations=findings.relaxations,
+            failures=max(findings.failures, sum(call.failed for call in self.oracle.calls)),
+            seconds=time.monotonic() - self._started,
+            stopped_by=stopped_by,
+            length_scale=findings.length_scale,
+            energy_scale=self.search.energy_scale,
+            history=_as_steps([*earlier_gains, (best.first_call, best.energy)]),
+            morphologies=findings.morphologies,
+            potential=title(potential),
+            method=self.search.method,
+            energy_unit="eV" if isinstance(potential, CalculatorPotential) else "",
+            notes=findings.notes,
+            ledger=list(self.oracle.calls),
+            template=self.problem.system.template,
+        )
 
-    def _conclude(self, stopped_by: str, signal_number: int | None) -> SearchResult:
-        entries, result = self.search.isomers.entries, None
-        entries = entries[:1] + [entry for entry in entries[1:] if entry.minimum.tolerance <= LOOSE]
-        if entries:
-            isomers = [as_isomer(entry, self.template, self.units) for entry in entries[: self.limits.max_isomers]]
-            result = as_result(self.search, isomers, self.units, time.monotonic() - self.started, stopped_by)
-            try:
-                if self.folder is not None:
-                    self.folder.write_result(result)
-            except OSError as error:
-                self.unsaved = error
+    def _returned_or_raised(self, result: SearchResult | None, stop: Stopped) -> SearchResult:
         ending: RunNotSaved | SearchInterrupted | SearchFailed
-        cause: BaseException | None = self.unsaved
-        if self.unsaved is not None and self.folder is not None:
-            ending = RunNotSaved(f"cannot write the results to {self.folder.path}: {self.unsaved}")
-        elif stopped_by == "interrupt" or signal_number is not None:
+        cause: BaseException | None = self.oracle.unsaved or self._unsaved
+        failed = self.oracle.last_failure
+        if cause is not None and self.folder is not None:
+            ending = RunNotSaved(f"cannot write the results to {self.folder.path}: {cause}")
+        elif self.oracle.interrupts.received is not None:
             ending = SearchInterrupted()
-            ending.signal_number = signal_number or ending.signal_number
-        elif stopped_by == "failure" or result is None:
-            ending = SearchFailed(f"the potential keeps failing: {self.last_failure.error}")
-            cause = self.last_failure.cause
+            ending.signal_number = self.oracle.interrupts.received
+        elif stop.reason == "failure":
+            ending = SearchFailed(str(stop))
+            cause = self.oracle.last_cause
+        elif result is None:
+            why = f"the potential keeps failing: {failed.error}" if failed else f"the {stop.reason} ran out"
+            ending = SearchFailed(f"no structure was reached, because {why}")
+            cause = self.oracle.last_cause
         else:
             return result
         ending.result = result
         raise ending from cause
+
+
+def _as_steps(gains: list[tuple[int, float]]) -> np.ndarray:
+    """In order of the calls, which in a batch is not the order of the descents."""
+    steps = np.array(sorted(gains), float)
+    return steps[steps[:, 1] <= np.minimum.accumulate(steps[:, 1])]

@@ -6,7 +6,7 @@ A descent depends only on its task and the terrain, so any worker gives the same
 import math
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -14,10 +14,13 @@ from funnel_bo.moves.ordering import reorder
 from funnel_bo.moves.surface import rearrange_surface
 from funnel_bo.relax import lbfgs
 from funnel_bo.relax.requests import Procedure, Relax, Relaxed
-from funnel_bo.search.minimum import LOOSE, TIGHT, Minimum, bond_key
+from funnel_bo.search.minimum import LOOSE, TIGHT, UNKNOWN_ANCESTRY, Ancestry, Minimum, bond_key
 from funnel_bo.search.terrain import Terrain
 
 _TIGHTEN_WITHIN = 0.25
+_STALLED_FORCE = 0.05
+_DEEPEST = 200  # bonds for each atom below a plain packing; what is lower has fallen into a hole of the potential
+_NUDGE = 1e-4
 _ROUNDS = 10
 _JITTER = 0.004  # breaks exact symmetry, which could hold a relaxation on a saddle
 _SWAPS_WITHIN = 0.25  # of the best
@@ -41,6 +44,7 @@ class Task:
     refiner: Refiner
     seed: tuple[int, ...]
     max_calls: int
+    ancestry: Ancestry = UNKNOWN_ANCESTRY
     best: float = math.inf
     best_key: int = -1
     swap_weights: np.ndarray | None = None
@@ -54,21 +58,12 @@ class Outcome:
     relaxations: int = 0
     pair_terms: int = 0
     failures: int = 0
-    limit: int = 0  # on the calls
-    cut_short: bool = False  # by that limit
+    cut_short: bool = False  # for want of calls
     error: str = ""  # the last reason for a failure
-    cause: Exception | None = None
 
     @property
     def lowest(self) -> Minimum:
         return min(self.minima, key=lambda minimum: minimum.energy)
-
-    def state(self) -> dict[str, Any]:
-        return {**vars(self), "minima": [minimum.state() for minimum in self.minima], "cause": None}
-
-    @staticmethod
-    def from_state(state: dict[str, Any]) -> "Outcome":
-        return Outcome(**{**state, "minima": [Minimum(*row) for row in state["minima"]]})
 
 
 class Descent:
@@ -76,37 +71,55 @@ class Descent:
         self.terrain = terrain
         self.task = task
         self.rng = np.random.default_rng(task.seed)
-        self.outcome = Outcome(limit=task.max_calls)
+        self.outcome = Outcome()
         self.ceiling = task.best + terrain.window
 
     def relax(
-        self, positions: np.ndarray, tolerance: float, ceiling: float = math.inf
+        self, start: np.ndarray | Minimum, tolerance: float, ceiling: float = math.inf
     ) -> Generator[Relax, Relaxed, Minimum | None]:
+        """Going on from a `Minimum` does not pay for its energy again."""
         outcome = self.outcome
         remaining = self.task.max_calls - outcome.calls
-        if remaining < 2:
+        if remaining < (1 if isinstance(start, Minimum) else 2) or outcome.cut_short:
             outcome.cut_short = True
             return None
-        patience = round(self.task.refiner.patience * max(len(positions) / 100, 1) ** (1 / 3))
-        relaxed = yield Relax(self.terrain.placed(positions), tolerance, remaining, ceiling, patience)
+        patience = round(self.task.refiner.patience * max(len(self.terrain.species) / 100, 1) ** (1 / 3))
+        if isinstance(start, Minimum):
+            relaxed = yield Relax(
+                start.positions, tolerance, remaining, ceiling, patience, (start.energy, start.gradient)
+            )
+            call = outcome.calls + relaxed.reached_at if relaxed.reached_at else start.call
+        else:
+            relaxed = yield Relax(self.terrain.placed(start), tolerance, remaining, ceiling, patience)
+            call = outcome.calls + relaxed.reached_at
         outcome.calls += relaxed.calls
-        outcome.relaxations += tolerance > TIGHT
+        outcome.relaxations += tolerance > TIGHT and relaxed.calls > 0
         outcome.pair_terms += relaxed.pair_terms
         outcome.failures += relaxed.failures
         outcome.cut_short |= relaxed.status == lbfgs.OUT_OF_CALLS
-        if relaxed.error is not None:
-            outcome.error = f"{type(relaxed.error).__name__}: {relaxed.error}"
-            outcome.cause = relaxed.error
+        outcome.error = relaxed.error or outcome.error
         if math.isnan(relaxed.energy):
-            outcome.error = outcome.error or "the energy is not finite, or does not match the gradient"
+            outcome.error = outcome.error or "the energy does not match the gradient"
             return None
-        if not self.terrain.is_valid(relaxed.positions):
+        if not self.terrain.is_valid(relaxed.positions) or relaxed.energy < -_DEEPEST * len(relaxed.positions):
             outcome.failures += 1
             outcome.error = outcome.error or "the cluster collapsed or fell apart"
             return None
-        settled = relaxed.status in (lbfgs.CONVERGED, lbfgs.STALLED)
-        reached = tolerance if settled else math.inf
-        return Minimum(relaxed.energy, relaxed.positions, relaxed.gradient, reached, outcome.calls)
+        reached = _reached(relaxed, tolerance)
+        return Minimum(relaxed.energy, relaxed.positions, relaxed.gradient, reached, call, self.task.ancestry)
+
+    def converge(self, minimum: Minimum, tolerance: float, tries: int) -> Generator[Relax, Relaxed, Minimum | None]:
+        """A start whose own energy may be faulty, being too good or having led to a failure, is asked for afresh."""
+        is_doubtful = minimum.energy < self.task.best - self.terrain.window < math.inf
+        for attempt in range(tries):
+            if attempt or is_doubtful:
+                nudged = minimum.positions + self.rng.normal(0, _NUDGE, minimum.positions.shape)
+                converged = yield from self.relax(nudged, tolerance)
+            else:
+                converged = yield from self.relax(minimum, tolerance)
+            if converged is not None:
+                return converged
+        return None
 
     def land(
         self, positions: np.ndarray, below: float = math.inf, tolerance: float = LOOSE
@@ -167,10 +180,20 @@ class Descent:
             is_the_best_again = bond_key(lowest.survey, self.terrain.species) == task.best_key
             if is_the_best_again and 0 < lowest.energy - task.best < 2 * LOOSE and self.rng.random() < 0.8:
                 return
-            tight = yield from self.relax(lowest.positions, TIGHT)
+            tight = yield from self.converge(lowest, TIGHT, tries=2)
             if tight is not None or not outcome.cut_short:
                 outcome.minima.remove(lowest)
-            outcome.minima.extend([tight] if tight else [])
+            if tight is not None:
+                outcome.minima.append(tight)
+                if not tight.is_converged:
+                    return
+
+
+def _reached(relaxed: Relaxed, tolerance: float) -> float:
+    """Noise can stall a relaxation at its minimum, but a rough potential can also stall it far from one."""
+    if relaxed.status == lbfgs.STALLED and np.abs(relaxed.gradient).max() > _STALLED_FORCE:
+        return max(tolerance, LOOSE)
+    return tolerance if relaxed.status in (lbfgs.CONVERGED, lbfgs.STALLED) else math.inf
 
 
 def descend(terrain: Terrain, task: Task) -> Procedure[Outcome]:

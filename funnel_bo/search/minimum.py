@@ -1,9 +1,8 @@
 """A relaxed structure, in reduced units, with the keys that tell it from others."""
 
 import zlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,14 @@ LOOSE = 0.05
 TIGHT = 1e-6
 FINAL = 1e-11
 Morphology = tuple[int, ...]
+Ancestry = tuple[int, ...]  # the numbers of the descents that led to a structure from a random or a given one
+UNKNOWN_ANCESTRY = (-1,)
+
+
+def are_related(first: Ancestry, second: Ancestry) -> bool:
+    """Whether one descent is the other, or stems from it or from its parent. Then they are not independent."""
+    shared = max(min(len(first), len(second)) - 2, 0)
+    return first[shared] == second[shared]
 
 
 def bond_key(survey: Survey, species: np.ndarray) -> int:
@@ -38,7 +45,12 @@ class Minimum:
     positions: np.ndarray
     gradient: np.ndarray
     tolerance: float  # to which the energy has converged; infinite if the relaxation was cut short
-    call: int  # the number of calls made when it was reached
+    call: int  # of its descent, at which its energy was reached; 0 if that was before
+    ancestry: Ancestry
+
+    @property
+    def is_converged(self) -> bool:
+        return self.tolerance <= TIGHT
 
     @cached_property
     def survey(self) -> Survey:
@@ -48,6 +60,3 @@ class Minimum:
         """Sorted distances from the centre, species by species: a fingerprint of the shape."""
         distances = np.sqrt(((self.positions - self.positions.mean(0)) ** 2).sum(1))
         return np.sort(distances + 1000 * species)
-
-    def state(self) -> list[Any]:
-        return [getattr(self, field.name) for field in fields(self)]

@@ -7,23 +7,37 @@ from funnel_bo.moves.disturbances import DISTURBANCES
 from funnel_bo.moves.move import Mixture, Move
 from funnel_bo.moves.regrowth import REGROWTHS
 from funnel_bo.search.descriptors import Describe
+from funnel_bo.search.minimum import FINAL
 from funnel_bo.search.terrain import Terrain
 
 
 @dataclass(frozen=True)
 class Pace:
-    """How a wave is filled, by the number of waves since the last gain."""
+    """How freely calls are spent. Waves are counted from the last gain."""
 
     narrow_until: int  # till then the selector may pick fewer than q; later its favourites are in doubt
     most_disturbances: int
     least_disturbances: int
     all_disturbances_after: float
+    isomer_tolerance: float  # of the polish, for all but the best
 
 
 # A descent takes less time than planning it does.
-COMPILED_PACE = Pace(narrow_until=80, most_disturbances=1, least_disturbances=0, all_disturbances_after=math.inf)
+COMPILED_PACE = Pace(
+    narrow_until=80,
+    most_disturbances=1,
+    least_disturbances=0,
+    all_disturbances_after=math.inf,
+    isomer_tolerance=FINAL,
+)
 # Full waves keep workers or a device busy, and real materials are less like the pair model.
-PAID_PACE = Pace(narrow_until=0, most_disturbances=3, least_disturbances=1, all_disturbances_after=8)
+PAID_PACE = Pace(
+    narrow_until=0,
+    most_disturbances=3,
+    least_disturbances=1,
+    all_disturbances_after=8,
+    isomer_tolerance=1e-8,
+)
 
 
 @dataclass(frozen=True)

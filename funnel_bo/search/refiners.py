@@ -1,13 +1,13 @@
 """The ways to descend from a candidate on the potential itself."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from funnel_bo.relax.requests import Procedure
 from funnel_bo.search.descent import Descent
-from funnel_bo.search.minimum import FINAL
+from funnel_bo.search.minimum import Minimum
 
 
 @dataclass(frozen=True)
@@ -56,15 +56,15 @@ class Shuffle:
 class Polish:
     """Converge a minimum for the result."""
 
+    minimum: Minimum
+    tolerance: float
     patience: int = 15
     tries: int = 3  # a faulty call must not lose it
 
     def refine(self, descent: Descent) -> Procedure[None]:
-        for _ in range(self.tries):
-            polished = yield from descent.relax(descent.task.positions, FINAL)
-            if polished is not None:
-                descent.outcome.minima.append(polished)
-                return
+        polished = yield from descent.converge(replace(self.minimum, call=0), self.tolerance, self.tries)
+        if polished is not None:
+            descent.outcome.minima.append(polished)
 
 
 SMOOTH = Settle()

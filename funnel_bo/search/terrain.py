@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -10,11 +11,13 @@ from funnel_bo.moves.survey import is_whole
 from funnel_bo.potentials.base import Potential
 from funnel_bo.potentials.builtin import CompiledPotential
 from funnel_bo.relax.requests import Units
+from funnel_bo.system.sameness import Sameness
 from funnel_bo.system.spacing import bond_limits
 from funnel_bo.system.system import System
 
 logger = logging.getLogger(__name__)
 _WINDOW = 2.0
+_SAME_WITHIN = 0.05
 
 
 def energy_spread(n: int) -> float:
@@ -47,6 +50,14 @@ class Terrain(Space):
     def placed(self, positions: np.ndarray) -> np.ndarray:
         """Where a candidate stands when the potential first sees it."""
         return positions - positions.mean(0)
+
+    @cached_property
+    def _sameness(self) -> Sameness:
+        return Sameness(self.system)
+
+    def are_same(self, first: np.ndarray, second: np.ndarray) -> bool:
+        first, second = self.centre + self.length * np.array([first, second])
+        return self._sameness(first, second, _SAME_WITHIN * self.length)
 
     def is_valid(self, positions: np.ndarray) -> bool:
         return is_whole(positions, self.closest, self.farthest)

@@ -1,15 +1,16 @@
 """The two halves of a direct search's step: plan a wave of descents, and take in their outcomes."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from funnel_bo.moves.disturbances import random_start
 from funnel_bo.moves.survey import Survey
+from funnel_bo.oracle.oracle import Finished
 from funnel_bo.search import refiners
 from funnel_bo.search.descent import Outcome, Refiner, Task
-from funnel_bo.search.minimum import LOOSE, Morphology, bond_key, morphology_key
+from funnel_bo.search.minimum import LOOSE, Ancestry, Minimum, Morphology, bond_key, morphology_key
 from funnel_bo.search.recipe import Recipe
 from funnel_bo.search.selectors import Preview
 from funnel_bo.search.state import State
@@ -24,7 +25,7 @@ _WALKS = 0.25  # among an alloy's orderings, for each of q
 _WALK_FOCUS = 0.7  # the chance that a walk starts from the best
 _STARTS_PER_WAVE = 32
 _MAX_PARENTS = 500
-_UNLIMITED = 10**9
+_MOST_SLOTS = 4096  # in a wave; it only serves to number the descents
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Screening:
 class Proposal:
     positions: np.ndarray
     refiner: Refiner
+    ancestry: Ancestry = ()  # of its parent
     screening: Screening | None = None
     is_disturbance: bool = False
 
@@ -48,8 +50,6 @@ class Proposal:
 @dataclass
 class Wave:
     proposals: list[Proposal] = field(default_factory=list)
-    # Disturbances are planned one wave early. Workers then have them to do while the next wave is planned.
-    ahead: list[Task] = field(default_factory=list)
     moves: list[int] = field(default_factory=list)  # of every screened candidate, picked or not
     pair_terms: int = 0
 
@@ -60,22 +60,21 @@ def plan(recipe: Recipe, state: State) -> Wave:
     if state.starts:
         return Wave([Proposal(positions, refiners.GIVEN) for positions in state.starts[:_STARTS_PER_WAVE]])
     if not state.parents:
-        return Wave([_disturbance(random_start(recipe.terrain, rng))])
+        return Wave([Proposal(random_start(recipe.terrain, rng), refiners.DISORDERED)])
     wave, shortfall = _screen(recipe, state, rng)
     # Long descents lead, so that workers finish together.
     wave.proposals.sort(key=lambda proposal: proposal.refiner is not refiners.ROUGH)
     count = _count_disturbances(recipe, state, rng)
     # Disturbances also fill the wave when the other moves run out of new structures.
     parents = [state.parents[key] for key in _draw_parents(state, count + shortfall, rng)]
-    disturbed = [_disturbance(recipe.disturbance.propose(parent, recipe.terrain, rng).positions) for parent in parents]
-    wave.ahead = _tasks(recipe, state, disturbed[:count], _UNLIMITED, part=2)
-    carried = [_disturbance(task.positions) for task in state.ahead]
-    wave.proposals[:0] = [*carried, *_walks(recipe, state, rng), *disturbed[count:]]
+    wave.proposals[:0] = [*(_disturb(recipe, parent, rng) for parent in parents), *_walks(recipe, state, rng)]
     return wave
 
 
-def _disturbance(positions: np.ndarray) -> Proposal:
-    return Proposal(positions, refiners.DISORDERED, is_disturbance=True)
+def _disturb(recipe: Recipe, parent: Minimum, rng: np.random.Generator) -> Proposal:
+    candidate = recipe.disturbance.propose(parent, recipe.terrain, rng)
+    ancestry = () if candidate.is_independent else parent.ancestry
+    return Proposal(candidate.positions, refiners.DISORDERED, ancestry, is_disturbance=True)
 
 
 def _count_disturbances(recipe: Recipe, state: State, rng: np.random.Generator) -> int:
@@ -83,8 +82,7 @@ def _count_disturbances(recipe: Recipe, state: State, rng: np.random.Generator) 
     if state.waves_without_gain >= pace.all_disturbances_after:
         return pace.most_disturbances
     share = state.selector.disturbance_share()
-    drawn = rng.random() < share if pace.most_disturbances == 1 else rng.binomial(pace.most_disturbances, share)
-    return max(int(drawn), pace.least_disturbances)
+    return max(int(rng.binomial(pace.most_disturbances, share)), pace.least_disturbances)
 
 
 def _walks(recipe: Recipe, state: State, rng: np.random.Generator) -> list[Proposal]:
@@ -98,7 +96,8 @@ def _walks(recipe: Recipe, state: State, rng: np.random.Generator) -> list[Propo
         lowest = [entry.minimum for entry in state.isomers.entries]
         refiner = refiners.Shuffle()
         count = int(state.waves_without_gain >= _SHUFFLE_AFTER and rng.random() < _SHUFFLE_SHARE)
-    return [Proposal(lowest[rank % len(lowest)].positions, refiner) for rank in rng.geometric(_WALK_FOCUS, count) - 1]
+    parents = [lowest[rank % len(lowest)] for rank in rng.geometric(_WALK_FOCUS, count) - 1]
+    return [Proposal(parent.positions, refiner, parent.ancestry) for parent in parents]
 
 
 def _draw_parents(state: State, count: int, rng: np.random.Generator) -> list[Morphology]:
@@ -128,7 +127,9 @@ def _screen(recipe: Recipe, state: State, rng: np.random.Generator) -> tuple[Wav
             continue
         previews[key] = Preview(recipe.describe(candidate.positions, survey), estimate)
         refiner = refiners.ROUGH if candidate.is_rough else refiners.SMOOTH
-        wave.proposals.append(Proposal(candidate.positions, refiner, Screening(parent, move, key, previews[key])))
+        ancestry = () if candidate.is_independent else state.parents[parent].ancestry
+        screening = Screening(parent, move, key, previews[key])
+        wave.proposals.append(Proposal(candidate.positions, refiner, ancestry, screening))
         if len(previews) == quota.enough:
             break
     if len(previews) > quota.picked:
@@ -137,45 +138,49 @@ def _screen(recipe: Recipe, state: State, rng: np.random.Generator) -> tuple[Wav
 
 
 def tasks(recipe: Recipe, state: State, wave: Wave, max_calls: int) -> list[Task]:
-    carried = [replace(task, max_calls=max_calls) for task in state.ahead]
-    return carried + _tasks(recipe, state, wave.proposals[len(carried) :], max_calls, part=1)
-
-
-def _tasks(recipe: Recipe, state: State, proposals: list[Proposal], max_calls: int, part: int) -> list[Task]:
     """The best is held fixed within a wave, so that the order of the descents does not matter."""
     entries = state.isomers.entries
     best = (entries[0].minimum.energy, entries[0].key) if entries else (math.inf, -1)
     weights = state.swaps.weights() if recipe.terrain.is_alloy else None
     return [
-        Task(proposal.positions, proposal.refiner, (recipe.seed, state.waves, slot, part), max_calls, *best, weights)
-        for slot, proposal in enumerate(proposals)
+        Task(
+            proposal.positions,
+            proposal.refiner,
+            (recipe.seed, state.waves, slot),
+            max_calls,
+            (*proposal.ancestry, state.waves * _MOST_SLOTS + slot),
+            *best,
+            weights,
+        )
+        for slot, proposal in enumerate(wave.proposals)
     ]
 
 
-def absorb(recipe: Recipe, state: State, wave: Wave, outcomes: dict[int, Outcome]) -> None:
+def absorb(recipe: Recipe, state: State, wave: Wave, finished: list[Finished[Outcome]]) -> None:
+    """Take in the descents of the wave's first proposals, or of all."""
+    descents = list(zip(wave.proposals, finished, strict=False))
     state.cost.described += len(wave.moves)
     state.cost.pair_terms += wave.pair_terms
     state.selector.start_tallying(wave.moves)
-    for slot, outcome in sorted(outcomes.items()):
-        if outcome.minima:
-            _teach(recipe, state, wave.proposals[slot], outcome)
-    swaps = []
+    for proposal, each in descents:
+        if each.result.minima:
+            _teach(recipe, state, proposal, each.result)
     gains = len(state.history)
-    for slot, outcome in sorted(outcomes.items()):
+    for proposal, each in descents:
+        outcome = each.result
         for minimum in outcome.minima:
-            state.keep(minimum, state.cost.evaluations + minimum.call)
+            state.keep(minimum, each.numbers[minimum.call - 1])
         state.cost.add(outcome)
-        swaps += outcome.swaps
         state.lost_in_a_row = 0 if outcome.minima else state.lost_in_a_row + bool(outcome.failures)
-        if (screening := wave.proposals[slot].screening) is not None:
-            state.seen.add(screening.key)
-            state.children[screening.parent] += 1
+        state.last_error = outcome.error or state.last_error
+        if proposal.screening is not None:
+            state.seen.add(proposal.screening.key)
+            state.children[proposal.screening.parent] += 1
     state.waves_without_gain = 0 if len(state.history) > gains else state.waves_without_gain + 1
-    state.swaps = state.swaps.updated(swaps)
+    state.swaps = state.swaps.updated([swap for each in finished for swap in each.result.swaps])
     if len(state.parents) > 2 * _MAX_PARENTS:
         state.parents = dict(sorted(state.parents.items(), key=lambda item: item[1].energy)[:_MAX_PARENTS])
-    del state.starts[:_STARTS_PER_WAVE]
-    state.ahead = wave.ahead
+    del state.starts[: len(finished)]
     state.waves += 1
 
 

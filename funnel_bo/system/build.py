@@ -21,11 +21,15 @@ RESULT_KEYS = (
     "gap",
     "times_found",
     "first_call",
+    "converged",
+    "call",
+    "failed",
+    "comment_energy",
     "point_group",
     "fragments",
     "origin",
 )
-_RESULT_ARRAYS = ("forces", "momenta", "energies")
+_RESULT_ARRAYS = ("forces", "momenta", "energies", "extra_columns")
 
 
 def without_results(atoms: Atoms) -> Atoms:

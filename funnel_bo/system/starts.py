@@ -1,29 +1,27 @@
-"""The atoms that the potential sees, and the structures to start from."""
+"""The structures to start from."""
 
 import logging
-import math
 import os
-from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ase import Atoms
-from ase.data import atomic_numbers
-from ase.formula import Formula
+from scipy.spatial import KDTree
 
-from funnel_bo._support import checks
 from funnel_bo.structure.files import read_structures
 from funnel_bo.structure.neighbours import coordinates, neighbour_distance
 from funnel_bo.system.box import unwrapped
-from funnel_bo.system.spacing import separate
+from funnel_bo.system.build import without_results
+from funnel_bo.system.spacing import length_guess, separate
+from funnel_bo.system.system import System
 
 logger = logging.getLogger(__name__)
-MAX_ATOMS = 2_000
-# What a run writes about each structure; it must not reach a calculator or the next run's files.
-_RESULT_KEYS = ("energy", "free_energy", "rank", "gap", "times_found", "first_call")
-_PASSED_ARRAYS = ("initial_charges", "initial_magmoms", "masses")
+# Ratios of a start's shortest bonds to the potential's neighbour distance, beyond which its units are others.
+_SAME_UNITS = (0.75, 1.33)
+_ANGSTROM = (0.65, 1.5)  # ratios to the covalent radii that only lengths in Angstrom have
 
 
 def read_starts(start: Any) -> list[Atoms]:
@@ -48,23 +46,6 @@ def read_starts(start: Any) -> list[Atoms]:
     return [frame for item in items for frame in read_starts(item)]
 
 
-def _numbers(composition: Any) -> np.ndarray:
-    """Atomic numbers, with 0 for atoms of no element."""
-    if isinstance(composition, str) and not composition.strip().lstrip("+-").isdigit():
-        try:
-            counts = {atomic_numbers[symbol]: n for symbol, n in Formula(composition.strip()).count().items()}
-        except (ValueError, KeyError, AssertionError):
-            raise ValueError(
-                f"composition must be a size or a formula such as 'Cu19Au19' (mind the capitals), got {composition!r}"
-            ) from None
-    elif isinstance(composition, Atoms):
-        counts = Counter(composition.numbers.tolist())
-    else:
-        counts = {0: checks.integer("size", int(composition) if isinstance(composition, str) else composition, 2)}
-    checks.integer("size", sum(counts.values()), 2, MAX_ATOMS)
-    return composition.numbers if isinstance(composition, Atoms) else np.repeat(list(counts), list(counts.values()))
-
-
 def _in_order(frame: Atoms, numbers: np.ndarray, label: str) -> Atoms:
     """``frame`` with its atoms in the order of ``numbers``. Atoms of no element match any."""
     if frame.constraints:
@@ -80,30 +61,42 @@ def _in_order(frame: Atoms, numbers: np.ndarray, label: str) -> Atoms:
     return frame[np.argsort(frame.numbers, kind="stable")[np.argsort(np.argsort(numbers, kind="stable"))]]
 
 
-def template_and_starts(composition: Any, start: Any) -> tuple[Atoms, list[Atoms]]:
-    """The atoms that the potential sees, and the starting structures in their order.
+def in_order_of(system: System, frames: list[Atoms]) -> list[Atoms]:
+    return [_in_order(frame, system.numbers, f"starting structure {k}") for k, frame in enumerate(frames, 1)]
 
-    The box, charges, moments and info come from ``composition`` if it is atoms, or else from the first start.
-    """
-    numbers = _numbers(composition)
-    frames = read_starts(start)
-    starts = [_in_order(frame, numbers, f"starting structure {index + 1}") for index, frame in enumerate(frames)]
-    template = Atoms(numbers)
-    model = _in_order(composition, numbers, "composition") if isinstance(composition, Atoms) else None
-    if model is not None or starts:
-        model = starts[0] if model is None else model
-        template = Atoms(numbers if numbers.any() else model.numbers, cell=model.cell, pbc=model.pbc)
-        template.info = {key: value for key, value in model.info.items() if key not in _RESULT_KEYS}
-        template.arrays.update({name: model.arrays[name].copy() for name in _PASSED_ARRAYS if model.has(name)})
-        starts = [_in_order(frame, template.numbers, f"starting structure {i + 1}") for i, frame in enumerate(starts)]
-    return template, starts
+
+def with_setting_of(system: System, start: Atoms) -> System:
+    """The system with a start's box, arrays and info; and with its elements, if the system named none."""
+    template = without_results(start)
+    template.positions = system.template.positions
+    if system.numbers.all():
+        template.numbers = system.numbers
+    return replace(system, template=template)
+
+
+def _shortest_bond(positions: np.ndarray) -> float:
+    """The median of each atom's nearest distance, which means the same in a ring as in a close packing."""
+    return float(np.median(KDTree(positions).query(positions, 2)[0][:, 1]))
+
+
+def unit_shape(frame: Atoms) -> np.ndarray:
+    """Centred, with its shortest bonds 1 long."""
+    positions = unwrapped(frame)
+    return (positions - positions.mean(0)) / (_shortest_bond(positions) or 1.0)
+
+
+def _is_in_other_units(frame: Atoms, own: float, length: float) -> bool:
+    if frame.numbers.all() and all(_ANGSTROM[0] < size / length_guess(frame) < _ANGSTROM[1] for size in (own, length)):
+        return False
+    return own > 0 and not _SAME_UNITS[0] < own / length < _SAME_UNITS[1]
 
 
 def reduced_start(frame: Atoms, length: float, closest: float, rng: np.random.Generator) -> np.ndarray:
     """A starting structure in reduced units, in one piece across the box's faces, and free of overlaps."""
     positions = unwrapped(frame)
-    own = neighbour_distance(positions)
-    if 0 < own < math.inf and not 0.85 < own / length < 1.2:
+    own = _shortest_bond(positions)
+    if _is_in_other_units(frame, own, length):
         logger.info("rescaling a starting structure from a neighbour distance of %.4g to %.4g", own, length)
-        length = own
+        # In a close packing the shortest bonds are a little shorter than the typical one.
+        length = min(neighbour_distance(positions), 1.05 * own)
     return separate((positions - positions.mean(0)) / length, rng, 1.3 * closest)

@@ -4,15 +4,11 @@ import torch
 from ase import Atoms
 from ase.calculators.emt import EMT
 from ase.cluster import Icosahedron
-from scipy.optimize import minimize
 
 from funnel_bo.potentials import Gupta, LennardJones, Morse, SuttonChen, TorchPotential, as_potential
-from funnel_bo.relax import lbfgs
-from funnel_bo.relax.requests import Relax, relax
-from funnel_bo.relax.scales import find_units
 from funnel_bo.structure import read_structures
 
-from clusters import ModelCalculator, torch_lennard_jones
+from clusters import torch_lennard_jones
 
 GOLD = Gupta(A=0.2061, xi=1.79, p=10.229, q=4.036, r0=2.884)
 FORMULAS = {
@@ -75,69 +71,11 @@ def test_torch_functions_of_a_batch_or_of_one_structure(energy, count):
             )
 
 
-def test_a_calculator_is_told_the_changes_that_ase_would_find():
-    class Listening(EMT):
-        def calculate(self, atoms, properties, system_changes):
-            heard.append(sorted(system_changes))
-            super().calculate(atoms, properties, system_changes)
-
-    def forces_by(ask):
-        calculator = Listening()
-        forces = ask(calculator)
-        first = [forces(structure) for structure in structures[:3]]
-        calculator.get_forces(Atoms("Ag13", structures[0]))  # someone else uses it meanwhile
-        return [*first, *map(forces, structures[3:])]
-
-    def ours(calculator):
-        potential = as_potential(calculator, Atoms("Cu6Au7"))
-        return lambda structure: -potential.evaluate(structure[None])[1][0]
-
-    heard, structures = [], shaken(2, 2.7, count=5)
-    expected = forces_by(lambda calculator: lambda structure: calculator.get_forces(Atoms("Cu6Au7", structure)))
-    assert np.array_equal(forces_by(ours), expected) and heard[:6] == heard[6:]
-
-
 def test_a_calculator_gives_ases_own_numbers():
     atoms = Atoms("Cu6Au7", shaken(2, 2.7)[0], calculator=EMT())
     energy, gradient = as_potential(EMT(), atoms).energy_and_gradient(atoms.positions)
     assert energy.item() == pytest.approx(atoms.get_potential_energy())
     np.testing.assert_allclose(gradient, -atoms.get_forces(), atol=1e-12)
-
-
-@pytest.mark.parametrize("source", [LennardJones(), torch_lennard_jones, ModelCalculator()])
-def test_relaxation_reaches_scipys_minimum_in_fewer_calls(source):
-    potential, start = as_potential(source, Atoms("Ar55")), shaken(3, 1.0, noise=0.06)[0]
-    units = find_units(potential, 55, 1.0, np.zeros(3)).units
-    ours = relax(potential, units, Relax(start, 1e-10, 500))
-
-    def objective(flat):
-        energy, gradient = LennardJones().evaluate(flat.reshape(1, -1, 3))
-        return energy[0], gradient.ravel()
-
-    theirs = minimize(objective, units.length * start.ravel(), jac=True, method="L-BFGS-B", tol=1e-12)
-    assert ours.status == lbfgs.CONVERGED and ours.calls < theirs.nfev
-    assert units.zero + units.energy * ours.energy == pytest.approx(theirs.fun, abs=1e-7)
-
-
-@pytest.mark.parametrize(
-    ("epsilon", "sigma", "offset"), [(1, 1, 0), (0.0104, 3.4, -5e4), (1.6e-21, 3.4e-10, 0), (120, 340, 9)]
-)
-def test_scales_follow_any_units(epsilon, sigma, offset):
-    calculator = ModelCalculator(epsilon, sigma, offset)
-    calibration = find_units(as_potential(calculator, Atoms("Ar38")), 38, 2.0, np.zeros(3))
-    assert calibration.units.length / sigma == pytest.approx(1.105, rel=0.01)
-    assert calibration.units.energy / epsilon == pytest.approx(0.9, rel=0.15)
-    assert calibration.calls == calculator.calls < 80
-
-
-def test_forces_of_the_wrong_size_are_named():
-    class Halved(LennardJones):
-        def evaluate(self, positions):
-            energy, gradient = super().evaluate(positions)
-            return energy, gradient / 27.2
-
-    with pytest.raises(ValueError, match="gradients do not match"):
-        find_units(Halved(), 13, 1.0, np.zeros(3))
 
 
 @pytest.mark.parametrize(

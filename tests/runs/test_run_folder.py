@@ -139,11 +139,8 @@ def test_a_run_is_never_overwritten_or_mixed_with_another(change, message, tmp_p
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
-    held = folder.RunFolder(tmp_path)
-    held.open({}, False)
-    with pytest.raises(ValueError, match="another search is running"):
+    with folder.RunFolder(tmp_path), pytest.raises(ValueError, match="another search is running"):
         search(out=tmp_path, resume=True)
-    held.close()
 
 
 def test_earlier_runs_merge_and_are_ranked_by_a_second_potential(tmp_path):

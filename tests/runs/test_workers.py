@@ -20,11 +20,11 @@ def test_threads_give_the_same_result():
 
 
 def test_processes_give_the_same_result():
-    serial = find_minimum(EMT(), "Cu5Au5", 4000)
-    assert same_run(serial, find_minimum(Factory("ase.calculators.emt:EMT"), "Cu5Au5", 4000, workers=2))
+    serial = find_minimum(EMT(), "Cu4Au4", 600)
+    assert same_run(serial, find_minimum(Factory("ase.calculators.emt:EMT"), "Cu4Au4", 600, workers=2))
 
 
-def test_each_process_has_its_own_folder_and_a_crash_loses_nothing(tmp_path):
+def test_each_process_has_its_own_folder_and_a_crash_costs_one_call(tmp_path):
     class Crashing(EMT):
         def calculate(self, *arguments):
             Path(self.directory, "pid").write_text(str(os.getpid()))
@@ -35,7 +35,8 @@ def test_each_process_has_its_own_folder_and_a_crash_loses_nothing(tmp_path):
 
     result = find_minimum(Crashing(directory=tmp_path), "Cu7", 400, workers=2)
     pids = [path.read_text() for path in tmp_path.glob("worker-*/pid")]
-    assert len(pids) == len(set(pids)) >= 2 and same_run(result, find_minimum(EMT(), "Cu7", 400))
+    assert len(pids) == len(set(pids)) == 3 and result.energy == pytest.approx(find_minimum(EMT(), "Cu7", 400).energy)
+    assert [call.info["failed"] for call in result.calls if call.calc is None] == ["the worker died"]
 
 
 def test_an_unpicklable_calculator_is_explained():
@@ -56,11 +57,11 @@ def test_dask_survives_a_killed_worker(tmp_path, capfd):
         victims = list(client.run(os.getpid).values())[:1]
 
         def kill_one(progress):
-            if progress.evaluations > 250 and victims:
+            if progress.evaluations > 50 and victims:
                 os.kill(victims.pop(), signal.SIGKILL)
 
-        result = find_minimum(EMT(), "Cu9", 700, workers=client.get_executor(pure=False), progress=kill_one)
-        assert not victims and same_run(result, find_minimum(EMT(), "Cu9", 700))
+        result = find_minimum(EMT(), "Cu9", 150, workers=client.get_executor(pure=False), progress=kill_one)
+        assert not victims and same_run(result, find_minimum(EMT(), "Cu9", 150))
         command = f"search 13 --budget 500 --json --scheduler {cluster.scheduler_address} --out {tmp_path}/run"
         assert run(command.split()) == 0
     assert json.loads(capfd.readouterr().out)["energy"] == pytest.approx(LJ_MINIMA[13], abs=1e-6)

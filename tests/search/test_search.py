@@ -60,9 +60,15 @@ def test_every_call_is_counted_and_the_budget_is_used_but_not_exceeded(budget):
     assert 0.75 * budget < result.evaluations == calculator.calls <= budget
 
 
-def test_a_budget_of_nothing_still_gives_a_converged_structure():
-    result = find_minimum(LennardJones(), 20, 0)
-    assert result.evaluations < 1000 and result.isomers[0].largest_force < 1e-3
+@pytest.mark.parametrize("budget", [1, 7, 20, 26, 50, 120])
+def test_a_small_budget_is_kept_and_what_is_unconverged_says_so(budget):
+    calculator = ModelCalculator()
+    for potential, composition in ((LennardJones(), 55), (calculator, "Ar55")):
+        result = find_minimum(potential, composition, budget)
+        assert result.evaluations <= budget and true_energy(result.atoms) == pytest.approx(result.energy)
+        assert result.converged == result.atoms.info["converged"] == result.summary()["converged"]
+        assert result.isomers[0].largest_force < 0.02 if result.converged else result.isomers[0].largest_force > 1e-4
+    assert result.evaluations == calculator.calls == len(result.calls)
 
 
 def test_a_seed_gives_one_result_and_leaves_global_generators_alone():
@@ -169,7 +175,7 @@ def test_box_charge_and_spin_reach_the_calculator():
         ({"composition": "Cu999999999999"}, "at most 2,000"),
         ({"composition": 7.5}, "whole number"),
         ({"composition": "Qq7"}, "formula"),
-        ({"budget": -1}, "budget must be at least 0"),
+        ({"budget": -1}, "budget must be at least 1"),
         ({"policy": "greedy"}, "unknown policy"),
         ({"q": 0}, "q must be at least 1"),
         ({"length_scale": 0}, "length_scale must be positive"),

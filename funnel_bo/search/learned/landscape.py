@@ -100,8 +100,6 @@ class Landscape(Potential):
         units = self.units
         start = positions[self.moving] / units.length
         relaxed: Relaxed = yield Relax(start, tolerance / units.energy, steps, ceiling / units.energy, patience)
-        if relaxed.error is not None:  # the model is ours, so this is no bad call to be retried
-            raise relaxed.error
         return self._with_fixed(units.length * relaxed.positions), units.energy * relaxed.energy, relaxed.calls
 
     def run(self, procedures: Sequence[Procedure[Any]]) -> list[Any]:

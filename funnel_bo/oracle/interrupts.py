@@ -1,4 +1,4 @@
-"""Turning Ctrl-C and SIGTERM into one exception, raised only where the run's state is whole."""
+"""Ctrl-C and SIGTERM are noted, and raise only during a call of the potential, where the run's state is whole."""
 
 import signal
 import threading
@@ -28,10 +28,15 @@ class Interrupts:
             signal.signal(number, handler)
 
     def _handle(self, number: int, frame: object) -> None:
-        insistent, self.received = self.received == number == signal.SIGINT, number
+        insistent = self.received == number == signal.SIGINT
+        self.received = number
         if self._allowed or insistent:
             self._allowed = False
             raise KeyboardInterrupt
+
+    def note(self) -> None:
+        """A `KeyboardInterrupt` was caught, which need not have come from a signal."""
+        self.received = self.received or signal.SIGINT
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
