@@ -9,7 +9,7 @@ from funnel_bo.rff import RFFModel
 from funnel_bo.search import find_minimum
 
 KT = 0.03  # eV
-start = find_minimum(EMT(), "Cu3Au", budget=200).atoms
+start = find_minimum(EMT(), "Cu3Au", budget=200, learn=False).atoms
 
 
 def labelled(positions):

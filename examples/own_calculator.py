@@ -20,7 +20,7 @@ def build(asap_cutoff=False):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as run:
         first = find_minimum(build(asap_cutoff=True), "Cu7Au6", budget=1000, workers=2, out=run)
-        second = find_minimum(build(), "Cu7Au6", budget=500, start=run)
+        second = find_minimum(build(), "Cu7Au6", budget=500, learn=False, start=run)
     print(f"{first.energy:.4f} eV with the first potential. With the second:")
     for isomer in second.isomers[:5]:
         print(f"  {isomer.energy:.4f} eV, found {isomer.times_found} times")

@@ -70,3 +70,14 @@ def bookkeeping() -> Iterator[None]:
     """Tensors made here carry no graph, yet can enter one later even if the caller is in inference mode."""
     with torch.inference_mode(False), torch.no_grad():
         yield
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """The GP's matrices are small: more threads only spin. The potential's own calls keep theirs."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -21,10 +21,12 @@ from funnel_bo.cli.potentials import ParamOption, PotentialOption, build_potenti
 if TYPE_CHECKING:
     from funnel_bo.search import SearchResult
 
+_METHODS = {"learned": "on a model learned from the calls", "direct": "by descents on the potential itself"}
 _ENDINGS = {
     "budget": "the budget of calls is spent",
     "seconds": "the time is up",
     "stop_at": "the --stop-at energy was reached",
+    "stalled": "more calls had stopped paying; give a --budget to go on",
     "interrupt": "interrupted",
     "failure": "the calls kept failing",
 }
@@ -112,15 +114,17 @@ def _print_summary(result: "SearchResult", saved: Path | None) -> None:
     times = "once" if result.times_found == 1 else f"{result.times_found:,} times independently"
     verdict = "putative minimum" if result.converged else f"not converged: forces up to {best.largest_force:.2g}"
     has_scales = result.length_scale is not None and result.energy_scale is not None
+    charged = f" ({result.charged:,.0f} charged)" if result.charged > result.evaluations else ""
+    relaxations = f"{result.relaxations:,} relaxations" + ("" if result.model is None else " on the model")
     lines = {
         "energy": f"{result.energy:{'.6f' if abs(result.energy) > 0.1 else '.6e'}}{unit} ({verdict})",
         "potential": result.potential,
+        "search": _METHODS.get(result.method),
         "evidence": f"found {times}, first at call {best.first_call:,}; "
         f"nothing lower in {result.calls_since_gain:,} calls since",
         "atoms": ", ".join(shares),
         "next": f"{result.isomers[1].energy - result.energy:.6g}{unit} higher" if len(result.isomers) > 1 else "",
-        "cost": f"{result.evaluations:,} calls ({result.charged:,.0f} charged), "
-        f"{result.relaxations:,} relaxations, {result.seconds:.1f} s",
+        "cost": f"{result.evaluations:,} calls{charged}, {relaxations}, {result.seconds:.1f} s",
         "failures": f"{result.failures:,} calls or relaxations" if result.failures else "",
         "scales": has_scales and f"neighbour distance {result.length_scale:.4g}, bond energy {result.energy_scale:.3g}",
         **result.notes,
@@ -141,6 +145,10 @@ def search(
     potential: PotentialOption = None,
     param: ParamOption = None,
     budget: Annotated[int | None, Option(help="The most calls of the potential. [default: by size]")] = None,
+    learn: Annotated[
+        bool | None,
+        Option(help="Search on a model learned from the calls. [default: for a calculator with a budget under 1,000]"),
+    ] = None,
     seconds: Annotated[float | None, Option(help="A limit on the time.")] = None,
     call_timeout: Annotated[
         float | None, Option(help="Seconds after which a call counts as failed, and its programs are ended.")
@@ -148,7 +156,9 @@ def search(
     seed: Annotated[int | None, Option(help="[default: 0]")] = None,
     policy: Annotated[str | None, Option(help=f"{', '.join(SEARCH_POLICIES)}. [default: gibbon]")] = None,
     stop_at: Annotated[float | None, Option(help="End the run on reaching this energy.")] = None,
-    q: Annotated[int | None, Option("-q", "--q", help="The size of a wave. [default: 8]")] = None,
+    q: Annotated[
+        int | None, Option("-q", "--q", help="Calls in a round, or the size of a direct wave. [default: workers; 8]")
+    ] = None,
     workers: Annotated[int | None, Option(help="Threads, or processes for a calculator. [default: 1]")] = None,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Use this Dask scheduler's workers.")] = None,
     start: Annotated[
@@ -161,6 +171,7 @@ def search(
     energy_scale: Annotated[float | None, Option(help="One bond's energy. [default: found]")] = None,
     window: Annotated[float | None, Option(help="List isomers this far above the best. [default: 2 bonds]")] = None,
     max_isomers: Annotated[int | None, Option(help="[default: 20]")] = None,
+    device: Annotated[str | None, Option(help="Where the learned model computes. [default: cpu]")] = None,
     bindings: BindingsOption = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -169,6 +180,8 @@ def search(
     given: dict[str, Any] = {
         "composition": composition,
         "budget": budget,
+        "learn": learn,
+        "device": device,
         "seconds": seconds,
         "call_timeout": call_timeout,
         "seed": seed,
@@ -205,7 +218,8 @@ def search(
 
         def show(step: Any) -> None:
             best = "" if step.energy is None else f", best {step.energy:.6f}"
-            update(step.evaluations, step.budget, f"{step.evaluations:,} calls{best}")
+            latest = "" if step.prediction is None else ", predicted {:.3f} and got {:.3f}".format(*step.prediction)
+            update(step.evaluations, step.budget, f"{step.evaluations:,} calls{best}{latest}")
 
         options["out"] = out
         try:

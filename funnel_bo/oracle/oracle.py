@@ -170,7 +170,7 @@ class Oracle:
         for result, calls in self._runner.run(units, plans, lambda: not self._may_pay(0)):
             finished.append(Finished(result, range(self.total + 1, self.total + 1 + calls)))
             self._unrecorded += calls
-            self._report_progress()
+            self.report_progress()
         return finished
 
     def drive(self, chains: Sequence[Chain[Result]]) -> list[Finished[Result]]:
@@ -191,7 +191,7 @@ class Oracle:
             except StopIteration as end:
                 results[thread.index] = end.value
                 free.append(lane)
-                self._report_progress()
+                self.report_progress()
 
         while waiting or busy:
             while waiting and free:
@@ -307,7 +307,7 @@ class Oracle:
             spent += len(thread.numbers)
         return finished
 
-    def _report_progress(self) -> None:
+    def report_progress(self) -> None:
         if self.on_progress is not None:
             try:
                 self.on_progress()

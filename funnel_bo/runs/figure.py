@@ -1,4 +1,4 @@
-"""A run at a glance: the best energy against calls, the morphologies met, and the best structure."""
+"""A run at a glance: the best energy, the morphologies or the model's predictions, and the best structure."""
 
 from typing import Any
 
@@ -62,6 +62,26 @@ def _draw_morphologies(axes: Any, result: SearchResult) -> None:
     axes.figure.colorbar(dots, label=_with_unit("above the best", result), extend="max")
 
 
+def _draw_predictions(axes: Any, result: SearchResult) -> None:
+    calls, predicted, true, doubt = result.predictions.T
+    predicted, true = predicted - result.energy, true - result.energy
+    colours = {"cmap": "viridis", "vmin": 1, "vmax": result.evaluations}
+    is_new = np.isfinite(doubt)
+    for chosen, marker, label in ((is_new, "o", "a new basin"), (~is_new, "+", "a step down one")):
+        dots = axes.scatter(true[chosen], predicted[chosen], 24, calls[chosen], marker=marker, label=label, **colours)
+    # Linear near the best and logarithmic above, since early calls lie a hundred times higher than late ones.
+    linear = 10 ** np.round(np.log10(0.2 * (result.energy_scale or 1)))
+    ends = (min(predicted.min(), 0) * 1.3 - 0.2 * linear, 1.5 * max(predicted.max(), true.max(), linear))
+    axes.plot(ends, ends, color="0.7", linewidth=0.8, zorder=0)
+    for axis, set_scale in ((axes.xaxis, axes.set_xscale), (axes.yaxis, axes.set_yscale)):
+        set_scale("symlog", linthresh=linear, linscale=0.7)
+        axis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.set(xlim=(-0.2 * linear, ends[1]), ylim=ends, title="The model before each call")
+    axes.set(xlabel=_with_unit("true, above the best", result), ylabel=_with_unit("predicted", result))
+    axes.legend(frameon=False, loc="upper left")
+    axes.figure.colorbar(dots, label="call", ticks=MaxNLocator(5, integer=True))
+
+
 def _radii_and_bonds(atoms: Atoms) -> tuple[np.ndarray, np.ndarray]:
     """Radii at which neighbours touch, in whatever units the positions have, and ``(k, 2)`` bonded atoms."""
     tree = KDTree(atoms.positions)
@@ -110,6 +130,8 @@ def draw(result: SearchResult) -> Figure:
     panels = [_draw_structure]
     if len(np.unique(result.morphologies[:, :2], axis=0)) > 2:
         panels.insert(0, _draw_morphologies)
+    if len(result.predictions) > 1:
+        panels.insert(0, _draw_predictions)
     if len(result.history) > 1 or result.evaluations > result.history[0, 0]:
         panels.insert(0, _draw_history)
     figure = Figure(figsize=(4 * len(panels), 3.7), layout="constrained")

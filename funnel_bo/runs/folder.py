@@ -29,7 +29,16 @@ from funnel_bo.system.system import System
 logger = logging.getLogger(__name__)
 _CHECKPOINTS = ("checkpoint.zip", "checkpoint.previous.zip")
 _BEGINNINGS = ("settings.json", "system.zip", "calls.extxyz")
-_FILES = (*_BEGINNINGS, "summary.json", "best.extxyz", "isomers.extxyz", "isomers.csv", "figure.png", *_CHECKPOINTS)
+_FILES = (
+    *_BEGINNINGS,
+    "summary.json",
+    "best.extxyz",
+    "isomers.extxyz",
+    "isomers.csv",
+    "figure.png",
+    "model.zip",
+    *_CHECKPOINTS,
+)
 _CHECKPOINT_SECONDS = 2.0
 
 
@@ -196,5 +205,7 @@ class RunFolder:
 
         self.write_best(result.isomers[0])
         write_isomers(self.path, result.isomers)
+        if result.model is not None:
+            result.model.save(self.path / "model.zip")
         _write_json(self.path / "summary.json", result.summary())
         storage.save_figure(draw(result), self.path / "figure.png")

@@ -42,7 +42,7 @@ def _system_and_starts(request: Request) -> tuple[System, list[Atoms]]:
 
 
 def _fixed_settings(problem: Problem, search: Search) -> dict[str, Any]:
-    options = vars(problem.options)
+    options = vars(search.problem.options)
     descriptor = options["descriptor"]
     return options | {
         "descriptor": descriptor if isinstance(descriptor, str) else getattr(descriptor, "__name__", "custom"),

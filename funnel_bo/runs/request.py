@@ -33,6 +33,9 @@ class Request:
     out: storage.PathLike | None
     resume: bool
     progress: Callable[[Progress], None] | None
+    learn: bool | None
+    model: Any
+    device: Any
 
     @staticmethod
     def of(given: dict[str, Any]) -> "Request":
@@ -40,7 +43,7 @@ class Request:
         options = Options(
             seed=checks.integer("seed", given["seed"]),
             policy=checks.one_of("policy", given["policy"], SEARCH_POLICIES),
-            q=checks.integer("q", given["q"], 1, 1_000),
+            q=None if given["q"] is None else checks.integer("q", given["q"], 1, 1_000),
             descriptor=given["descriptor"],
             length_scale=checks.optional(checks.positive, "length_scale", given["length_scale"]),
             energy_scale=checks.optional(checks.positive, "energy_scale", given["energy_scale"]),
@@ -54,6 +57,8 @@ class Request:
             stop_at=checks.optional(checks.finite, "stop_at", given["stop_at"]),
             call_timeout=checks.optional(checks.positive, "call_timeout", given["call_timeout"]),
         )
+        if not isinstance(given["learn"], (bool, type(None))):
+            raise TypeError(f"learn must be True, False or None, got {given['learn']!r}")
         workers = given["workers"]
         if not isinstance(workers, Executor):
             workers = checks.integer("workers", workers, 1, 1_024)

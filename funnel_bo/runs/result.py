@@ -50,7 +50,7 @@ class SearchResult:
     relaxations: int
     failures: int  # failed calls, and relaxations that collapsed or fell apart
     seconds: float
-    stopped_by: str  # "budget", "seconds", "stop_at", "interrupt", "failure" or "caller"
+    stopped_by: str  # "budget", "seconds", "stop_at", "stalled", "interrupt", "failure" or "caller"
     length_scale: float | None  # the neighbour distance, if the search measured it
     energy_scale: float | None  # about one bond's energy
     history: np.ndarray = field(repr=False)  # (n_gains, 2): the call, and the best energy from then on
@@ -59,6 +59,9 @@ class SearchResult:
     method: str  # which kind of search ran
     energy_unit: str  # "eV" for an ASE calculator, and otherwise empty
     notes: dict[str, str]  # what that search adds to the summary
+    # (k, 4): a call, the energy that the learned model expected, the true one, and its doubt if the basin was new
+    predictions: np.ndarray = field(repr=False)
+    model: Any = field(repr=False)  # the LocalRFFModel of a learned search
     ledger: list[Call] = field(repr=False)
     template: Atoms = field(repr=False)
 
@@ -101,6 +104,7 @@ class Progress:
     evaluations: int
     budget: int | None  # None when only time limits the run
     energy: float | None  # the best so far
+    prediction: tuple[float, float] | None = None  # a learned model's, for the latest call, and the true energy
 
 
 class SearchFailed(RuntimeError):

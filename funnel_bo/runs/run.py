@@ -52,7 +52,7 @@ class Run:
 
     @property
     def progress(self) -> Progress:
-        return Progress(self.oracle.total, self.limits.budget, self.search.best_energy)
+        return Progress(self.oracle.total, self.limits.budget, self.search.best_energy, self.search.prediction)
 
     @property
     def _tolerance(self) -> float:
@@ -167,6 +167,8 @@ class Run:
             method=self.search.method,
             energy_unit="eV" if isinstance(potential, CalculatorPotential) else "",
             notes=findings.notes,
+            predictions=findings.predictions,
+            model=findings.model,
             ledger=list(self.oracle.calls),
             template=self.problem.system.template,
         )

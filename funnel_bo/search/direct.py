@@ -1,5 +1,6 @@
 """The direct search: every step of every relaxation is a call of the potential."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -7,11 +8,10 @@ import numpy as np
 
 from funnel_bo.moves.survey import SIGNATURES
 from funnel_bo.oracle.oracle import Oracle, Stopped
-from funnel_bo.potentials.builtin import CompiledPotential
 from funnel_bo.potentials.calls import Call
 from funnel_bo.relax.requests import Units, is_compiled
-from funnel_bo.relax.scales import calibrate
 from funnel_bo.search import stored, waves
+from funnel_bo.search.calibration import measured_scales
 from funnel_bo.search.descent import descend
 from funnel_bo.search.descriptors import describer
 from funnel_bo.search.isomers import Entry
@@ -22,10 +22,9 @@ from funnel_bo.search.recipe import COMPILED_PACE, PAID_PACE, Recipe
 from funnel_bo.search.state import State
 from funnel_bo.search.terrain import Terrain
 from funnel_bo.system.box import check_box
-from funnel_bo.system.packings import packings
-from funnel_bo.system.spacing import length_guess
-from funnel_bo.system.starts import reduced_start, unit_shape
+from funnel_bo.system.starts import reduced_start
 
+_WAVE = 8
 _LOST_IN_A_ROW = 30  # descents, after which the potential counts as broken
 _LEAST_USEFUL_CALLS = 12  # for one descent
 _UNLIMITED = 10**9
@@ -41,11 +40,12 @@ class DirectSearch:
 
     method = "direct"
     records_built_in = False
+    prediction = None
     units: Units
     recipe: Recipe
 
     def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+        self.problem = replace(problem, options=replace(problem.options, q=problem.options.q or _WAVE))
         self._is_compiled = is_compiled(problem.potential)
         self._state: State | None = None
         self._last_whole: dict[str, Any] | None = None
@@ -68,30 +68,26 @@ class DirectSearch:
         describe = describer(options.descriptor, units.length)
         pace = COMPILED_PACE if self._is_compiled else PAID_PACE
         self.units = units
-        self.recipe = Recipe(terrain, describe, pace, options.policy, options.q, options.seed, options.max_isomers)
+        self.recipe = Recipe(
+            terrain, describe, pace, options.policy, options.q or _WAVE, options.seed, options.max_isomers
+        )
         self._state = State(self.recipe)
         return self._state
 
     def _calibrate(self, oracle: Oracle) -> None:
         problem = self.problem
-        potential = problem.potential
-        template = problem.system.template
-        guess = potential.length_hint if isinstance(potential, CompiledPotential) else length_guess(template)
-        centre = np.zeros(3) if self._is_compiled else template.cell.sum(0) / 2
-        shapes = packings(template.numbers) + [unit_shape(start) for start in problem.starts[:1]]
-        scales = (problem.options.length_scale, problem.options.energy_scale)
         spent = oracle.spent
         try:
-            (finished,) = oracle.drive([calibrate(potential.name, shapes, guess, centre, *scales)])
+            calibration = measured_scales(problem, oracle)
         except ValueError as error:
             if oracle.spent > spent and not oracle.has_paid:
                 return  # only the ledger's old failures said so; the next step asks the potential
             raise error from oracle.last_cause
-        self._stopgap = finished.result.lowest
+        self._stopgap = calibration.lowest
         oracle.raise_if_stopped()
-        assert finished.result.units is not None
-        check_box(problem.system, finished.result.units.length, periodic_only=self._is_compiled)
-        state = self._begin(finished.result.units)
+        assert calibration.units is not None
+        check_box(problem.system, calibration.units.length, periodic_only=self._is_compiled)
+        state = self._begin(calibration.units)
         state.calls = oracle.spent
         state.cost.failures = sum(call.failed for call in oracle.calls[: oracle.spent])
         self.adopt(self._to_adopt)

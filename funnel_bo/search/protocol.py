@@ -18,7 +18,7 @@ class Options:
 
     seed: int
     policy: str
-    q: int
+    q: int | None  # None leaves it to the search
     descriptor: str | Callable[[np.ndarray], Any]
     length_scale: float | None
     energy_scale: float | None
@@ -56,11 +56,15 @@ class Findings:
     # (m, 3): shares of fcc and five-fold bonds, and the energy
     morphologies: np.ndarray = field(default_factory=lambda: np.empty((0, 3)))
     notes: dict[str, str] = field(default_factory=dict)  # more lines for the summary
+    # (k, 4): a call, the energy that a learned model expected, the true one, and the model's doubt
+    predictions: np.ndarray = field(default_factory=lambda: np.empty((0, 4)))
+    model: Any = None  # a LocalRFFModel, if one was learned
 
 
 class Search(Protocol):
     """A state and its step. Given the same answers, it must ask the same, because resuming is a replay."""
 
+    problem: Problem  # with the search's own defaults filled in
     method: str  # its name in the summary and the checkpoint
     records_built_in: bool  # whether even a built-in potential's calls go into the ledger
 
@@ -70,6 +74,10 @@ class Search(Protocol):
     @property
     def energy_scale(self) -> float | None:
         """About one bond's energy, once it is known."""
+
+    @property
+    def prediction(self) -> tuple[float, float] | None:
+        """What a model expected of the latest call, and what came."""
 
     def step(self, oracle: Oracle) -> str | None:
         """One round. Returns the reason, or raises `Stopped`, if there are to be no more."""

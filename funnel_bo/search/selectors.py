@@ -4,14 +4,13 @@
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
+from funnel_bo._support.tensors import one_thread
 from funnel_bo.coordination.coordinator import Coordinator
 from funnel_bo.moves.survey import Survey, pair_model_energy
 
@@ -145,17 +144,6 @@ class ByEstimate(Uniform):
         self.novelty = state["novelty"]
 
 
-@contextmanager
-def _one_torch_thread() -> Iterator[None]:
-    """The GP's matrices are small: more threads only spin. The potential's own calls keep theirs."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
 class ByGP(ByEstimate):
     """A GP learns how the estimate errs at each morphology, and the policy ranks their sum."""
 
@@ -168,7 +156,7 @@ class ByGP(ByEstimate):
     def choose(self, previews: Sequence[Preview], count: int) -> list[int]:
         table = [(index, preview.descriptor) for index, preview in enumerate(previews)]
         estimates = [preview.estimate for preview in previews]
-        with _one_torch_thread():
+        with one_thread():
             tickets = self.coordinator.ask(table, count, self.policy, max_family_size=1, estimates=estimates)
         for ticket in tickets:  # the whole wave is told before the next is asked for
             self.coordinator.cancel(ticket)

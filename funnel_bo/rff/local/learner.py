@@ -24,6 +24,17 @@ class Learner:
     def copy(self) -> "Learner":
         return copy.copy(self)
 
+    def with_observations(self, observations: Observations) -> "Learner":
+        other = self.copy()
+        other.observations = observations
+        other._fit = None
+        return other
+
+    def set_hyperparameters(self, variances: Tensor, noise: float) -> None:
+        self.variances = variances
+        self.noise = noise
+        self._fit = None
+
     def observe_energy(self, bound: BoundFeatures, positions: Tensor, energy: float, trust: float) -> None:
         rows, fixed_part = bound.rows(positions[None])
         row = torch.cat([rows[0], energy - fixed_part])
@@ -53,9 +64,8 @@ class Learner:
         """Move the amplitudes and the noise towards the highest evidence."""
         for _ in range(steps):
             prior = self.variances.new_tensor(self.features.prior_variances)
-            self.variances, self.noise = self.fit.improved(self._groups, prior)
-            self.noise = max(self.noise, least_noise)
-            self._fit = None
+            variances, noise = self.fit.improved(self._groups, prior)
+            self.set_hyperparameters(variances, max(noise, least_noise))
 
     def predict(self, bound: BoundFeatures, positions: Tensor) -> tuple[Tensor, Tensor]:
         """``(batch,)`` mean energies, and the feature rows less what the composition explains."""

@@ -1,4 +1,4 @@
-"""The true calls, grouped by the minimum that each leads to."""
+"""The true calls, in the model's units, grouped by the minimum that each leads to."""
 
 from dataclasses import dataclass, field
 from enum import Enum
@@ -6,35 +6,41 @@ from enum import Enum
 import numpy as np
 
 CONVERGED, TIGHT = 0.02, 0.004  # the largest force of an isomer, and of the best structure
+_MOST_SETBACKS, _MOST_STEPS = 4, 40
 
 
 class Verdict(Enum):
     GOOD = "good"
-    DOUBTED = "doubted"  # far lower than expected, and not yet borne out by another call
+    DOUBTED = "doubted"  # far lower than expected or contradicted, and not yet borne out by another call
     ABSURD = "absurd"
     FAILED = "failed"
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     positions: np.ndarray
     energy: float  # NaN if the call failed
     gradient: np.ndarray  # zero on fixed atoms
     basin: int
     predicted: float = np.nan
-    predicted_std: float = np.nan
+    predicted_std: float = np.nan  # NaN for a step down a basin
     verdict: Verdict = Verdict.GOOD
+    number: int = 0  # in the ledger
+    force_error: float = np.nan  # of the model before it saw this call, if that opened a basin
+    is_confirmed: bool = False  # by a neighbouring call
+    closest: float = np.inf  # the nearest pair's distance over its radii
+    is_in_a_hole: bool = False
 
     @property
     def largest_force(self) -> float:
-        return float(np.linalg.norm(self.gradient, axis=1).max())
+        return float(np.sqrt((self.gradient**2).sum(1).max()))
 
     @property
     def is_usable(self) -> bool:
         return self.verdict in (Verdict.GOOD, Verdict.DOUBTED)
 
 
-@dataclass
+@dataclass(eq=False)
 class Basin:
     """A first call, and the calls that went on downhill from it."""
 
@@ -49,13 +55,29 @@ class Basin:
     @property
     def lowest(self) -> Call | None:
         """Among energies that noise could reorder, the call with the least force."""
-        return min(self.usable, key=lambda call: call.energy + 0.1 * min(call.largest_force, 0.1), default=None)
+        return min(self.usable, key=lambda call: call.energy + 0.5 * min(call.largest_force, 0.04), default=None)
+
+    @property
+    def energy(self) -> float:
+        """Of the lowest call."""
+        lowest = self.lowest
+        return np.inf if lowest is None else lowest.energy
+
+    @property
+    def landing(self) -> float:
+        """How low it is expected to go."""
+        return min(self.energy, self.bottom_energy)
 
     @property
     def setbacks(self) -> int:
-        """How many calls have come since the lowest."""
+        """How many calls have come since the lowest. One that failed counts for half."""
         lowest = self.lowest
-        return next((k for k, call in enumerate(reversed(self.calls)) if call is lowest), len(self.calls))
+        later = self.calls[self.calls.index(lowest) + 1 :] if lowest else self.calls
+        return int(sum(0.5 if call.verdict is Verdict.FAILED else 1 for call in later))
+
+    @property
+    def is_stuck(self) -> bool:
+        return self.setbacks >= _MOST_SETBACKS or len(self.calls) >= _MOST_STEPS
 
     def is_within(self, force: float) -> bool:
         lowest = self.lowest

@@ -1,0 +1,94 @@
+"""Which calls to believe. A wrong energy that is low would otherwise lead the whole search."""
+
+import itertools
+
+import numpy as np
+
+from funnel_bo.search.learned.arena import Arena
+from funnel_bo.search.learned.basins import Basin, Call, Verdict
+from funnel_bo.system.lattice import distances
+
+LARGEST_FORCE = 25.0  # root mean square; beyond it, a structure says nothing about minima
+_LARGEST_GAP = 10.0  # for each atom, between an energy and the median: more than any cohesive energy
+# A hole is where atoms nearer than this share of their radii are pulled together this hard. No triple bond is.
+_COMPRESSED, _HOLE_PULL = 0.85, 15.0
+_HOLE_MARGIN = 1.1  # times the distance at which a hole was seen, within which nothing is called again
+_CALM_FORCE = 1.0
+_SHORT_STEP = 0.35  # within which two calls' forces must explain their energies
+_SURPRISE_STDS, _SURPRISE = 5.0, 0.5
+
+
+def typical_force(arena: Arena, call: Call) -> float:
+    return float(np.sqrt((call.gradient**2).sum() / (3 * arena.n_moving)))
+
+
+def closeness(arena: Arena, positions: np.ndarray) -> np.ndarray:
+    """``(n_moving, n)`` distances over the sums of the radii; infinite within a molecule and for an atom itself."""
+    moving, owners = np.flatnonzero(~arena.system.fixed), arena.bodies.owners
+    radii = arena.system.radii
+    ratios = distances(arena.bodies.lattice, positions[moving], positions) / (radii[moving, None] + radii)
+    ratios[(owners[moving, None] == owners) & (owners >= 0)] = np.inf
+    ratios[np.arange(len(moving)), moving] = np.inf
+    return ratios
+
+
+def _hole_at(arena: Arena, call: Call) -> float:
+    """The closeness of the nearest pair if the potential pulls it in, and otherwise 0."""
+    ratios = closeness(arena, call.positions)
+    row, second = np.unravel_index(ratios.argmin(), ratios.shape)
+    first = np.flatnonzero(~arena.system.fixed)[row]
+    apart = call.positions[first] - call.positions[second]
+    pull = (call.gradient[first] - call.gradient[second]) @ apart / (2 * np.linalg.norm(apart))
+    return float(ratios.min()) if ratios.min() < _COMPRESSED and pull > _HOLE_PULL else 0.0
+
+
+def measure(arena: Arena, call: Call) -> None:
+    """Note on a new call what `judge` needs of its geometry."""
+    call.closest = float(closeness(arena, call.positions).min())
+    call.is_in_a_hole = bool(np.isfinite(call.energy) and _hole_at(arena, call))
+
+
+def forbidden_closeness(calls: list[Call]) -> float:
+    """A margin around the holes that were met, which stops short of any structure that was at rest."""
+    hole = max((call.closest for call in calls if call.is_in_a_hole), default=0.0)
+    calm = [call.closest for call in calls if np.isfinite(call.energy) and call.largest_force < _CALM_FORCE]
+    return min(_HOLE_MARGIN * hole, 0.97 * min((closest for closest in calm if closest > hole), default=np.inf))
+
+
+def _agreement(a: Call, b: Call) -> int:
+    """1 if the forces explain the change of energy, -1 if they cannot, and 0 if the calls are too far apart to say."""
+    step = b.positions - a.positions
+    if np.abs(step).max() > _SHORT_STEP:
+        return 0
+    before, after = float((a.gradient * step).sum()), float((b.gradient * step).sum())
+    return 1 if abs(b.energy - a.energy - (before + after) / 2) < 0.3 + 0.5 * abs(after - before) else -1
+
+
+def _cross_examine(calls: list[Call]) -> None:
+    """Of two calls that contradict each other, the one that fewer others bear out is wrong."""
+    agreements = np.zeros((len(calls), len(calls)))
+    for i, j in itertools.combinations(range(len(calls)), 2):
+        agreements[i, j] = agreements[j, i] = _agreement(calls[i], calls[j])
+    support = (agreements > 0).sum(1)
+    for call, row, own in zip(calls, agreements, support, strict=True):
+        call.is_confirmed = bool(own)
+        is_surprising = call.predicted - call.energy > _SURPRISE_STDS * call.predicted_std + _SURPRISE
+        if (support[row < 0] > own).any():
+            call.verdict = Verdict.ABSURD
+        elif not own and (is_surprising or (row < 0).any()):
+            call.verdict = Verdict.DOUBTED
+
+
+def judge(arena: Arena, calls: list[Call], basins: list[Basin]) -> None:
+    """Give every call its verdict, in the light of all the others."""
+    forbidden = forbidden_closeness(calls)
+    for call in calls:
+        is_absurd = call.closest <= forbidden or call.is_in_a_hole or typical_force(arena, call) > LARGEST_FORCE
+        call.verdict = Verdict.FAILED if np.isnan(call.energy) else Verdict.ABSURD if is_absurd else Verdict.GOOD
+    usable = [call for call in calls if call.is_usable]
+    median = np.median([call.energy for call in usable]) if usable else 0.0
+    for call in usable:
+        if abs(call.energy - median) > _LARGEST_GAP * arena.n_moving:
+            call.verdict = Verdict.ABSURD
+    for basin in basins:
+        _cross_examine(basin.usable)
