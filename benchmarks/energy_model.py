@@ -1,6 +1,7 @@
 """The energy model and HMC on real molecules, beside sGDML, the exact GP and Pyro.
 
     python benchmarks/energy_model.py accuracy DATA_FOLDER [--seeds 1]
+    python benchmarks/energy_model.py hot DATA_FOLDER         (needs tblite)
     python benchmarks/energy_model.py speed DATA_FOLDER       (needs `pip install sgdml`)
     python benchmarks/energy_model.py sampling DATA_FOLDER --model model.pt
 
@@ -20,7 +21,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from ase import Atoms, units
+from ase.calculators.singlepoint import SinglePointCalculator
 from ase.io import read
+from ase.md.langevin import Langevin
 from pyro.infer import MCMC, NUTS
 from scipy.optimize import minimize
 
@@ -60,6 +64,10 @@ def deepest_hole(model, train):
     )
 
 
+def coverage(errors, variances):
+    return " / ".join(f"{(e <= 1.96 * v.sqrt()).double().mean():.1%}" for e, v in zip(errors, variances, strict=True))
+
+
 def built(frames, seed):
     return RFFModel().build(InverseDistanceKernel().fit(frames[:100]), frames, seed=seed)
 
@@ -67,23 +75,53 @@ def built(frames, seed):
 def accuracy(options):
     harness.header("model", "seed", "energy MAE", "force MAE", "coverage", "CPU s", "deepest, eV below the data")
     for name in options.cases:
-        method, molecule, count = name.split(":")
+        method, molecule, count, *n_features = name.split(":")
+        fit = partial(RFFModel.fit, n_features=int(n_features[0])) if n_features else RFFModel.fit
         frames, test = (
             load(options.folder, molecule, "train")[: int(count)],
             stacked(load(options.folder, molecule, "test")),
         )
         for seed in range(options.seeds):
-            model, seconds = timed(partial(RFFModel.fit if method == "fit" else built, frames, seed))
+            model, seconds = timed(partial(fit if method == "fit" else built, frames, seed))
             energy, gradient = model.energy_and_gradient(test.positions)
             errors = (energy - test.energies).abs(), (gradient - test.gradients).abs()
-            inside = [
-                (e <= 1.96 * v.sqrt()).double().mean()
-                for e, v in zip(errors, model.variance(test.positions), strict=True)
-            ]
+            covered = coverage(errors, model.variance(test.positions))
             hole = f"{deepest_hole(model, stacked(frames)):.2f}" if method == "fit" else ""
             maes = [f"{1e3 * error.mean():.2f}" for error in errors]
-            harness.row(name, seed, *maes, f"{inside[0]:.1%} / {inside[1]:.1%}", f"{seconds:.0f}", hole)
+            harness.row(name, seed, *maes, covered, f"{seconds:.0f}", hole)
     print(f"\npeak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:,.0f} MB")
+
+
+def xtb_dynamics(start, kelvin, count, seed):
+    """One frame every 20 fs."""
+    from tblite.ase import TBLite
+
+    atoms, rng = Atoms(start.numbers, start.positions, calculator=TBLite(verbosity=0)), np.random.default_rng(seed)
+    dynamics = Langevin(atoms, units.fs, temperature_K=kelvin, friction=0.02 / units.fs, fixcm=False, rng=rng)
+    dynamics.run(300)
+    for _ in range(count):
+        dynamics.run(20)
+        frame = atoms.copy()
+        frame.calc = SinglePointCalculator(frame, energy=atoms.get_potential_energy(), forces=atoms.get_forces())
+        yield frame
+
+
+def hot(options):
+    """Acetylacetone fitted at 300 K and tested at 600 K. A frame is within reach if the model, without its wall,
+    is right to 0.05 eV; at 600 K the hydrogen bond may also break, which no cold frame shows."""
+    start = load(options.folder, "acac", "train")[0]
+    names = "within reach", "of those, wrong by 0.1 eV", "the worst, eV", "coverage", "deepest, eV below the data"
+    harness.header("seed", *names)
+    for seed in range(options.seeds):
+        cold, test = list(xtb_dynamics(start, 300, 250, seed)), stacked(list(xtb_dynamics(start, 600, 200, seed + 100)))
+        model = RFFModel.fit(cold, seed, steps=300)
+        energy, gradient = model.energy_and_gradient(test.positions)
+        near = (energy - model.wall_energy(test.positions) - test.energies).abs() < 0.05
+        errors = (energy - test.energies).abs()[near], (gradient - test.gradients).abs()[near]
+        wrong = int((errors[0] > 0.1).sum())
+        covered = coverage(errors, model.variance(test.positions[near]))
+        hole = f"{deepest_hole(model, stacked(cold)):.2f}"
+        harness.row(seed, f"{int(near.sum())} of {len(near)}", wrong, f"{errors[0].max():.3f}", covered, hole)
 
 
 def sgdml_predictor(frames):
@@ -118,7 +156,7 @@ def speed(options):
 
 
 def sampling(options):
-    model, test = RFFModel.load(options.model), stacked(load(options.folder, "ethanol", "test"))
+    model, test = RFFModel.load(options.model).requires_grad_(False), stacked(load(options.folder, "ethanol", "test"))
 
     def nuts(seed):
         torch.manual_seed(seed)
@@ -132,7 +170,8 @@ def sampling(options):
     harness.header("sampler, warm-up included", "effective samples a CPU second", "range over seeds", "mean energy")
     samplers = {
         "sample, 64 chains": lambda seed: sample(model, test.positions[:64], KT, seed=seed).energy,
-        "Pyro NUTS": nuts,
+        "sample, 1 chain": lambda seed: sample(model, test.positions[seed], KT, 1000, seed).energy,
+        "Pyro NUTS, 1 chain": nuts,
     }
     for name, draw in samplers.items():
         runs = [timed(lambda draw=draw, seed=seed: draw(seed)) for seed in range(options.seeds)]
@@ -145,7 +184,7 @@ def sampling(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("mode", choices=["accuracy", "speed", "sampling"])
+    parser.add_argument("mode", choices=["accuracy", "hot", "speed", "sampling"])
     parser.add_argument("folder")
     parser.add_argument("--model", default="model.pt", help="for sampling: one of ethanol, from `funnel-bo fit`")
     parser.add_argument("--seeds", type=int, default=1)
@@ -154,7 +193,7 @@ def main():
     )
     options = parser.parse_args()
     harness.describe_machine("torch", "pyro-ppl")
-    {"accuracy": accuracy, "speed": speed, "sampling": sampling}[options.mode](options)
+    {"accuracy": accuracy, "hot": hot, "speed": speed, "sampling": sampling}[options.mode](options)
 
 
 if __name__ == "__main__":

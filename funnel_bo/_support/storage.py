@@ -20,6 +20,7 @@ import numpy as np
 
 PathLike = str | os.PathLike[str]
 Tree = dict[str, Any]
+_DAMAGE = (zipfile.BadZipFile, KeyError, ValueError, EOFError, RuntimeError)
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,15 @@ def save(path: PathLike, form: Format, tree: Tree) -> None:
         file.writestr("arrays.bin", blob)
 
 
+def kind_of(path: PathLike) -> str | None:
+    """What a file says that it holds; None if it is damaged, which `load` then explains."""
+    try:
+        with zipfile.ZipFile(path) as file:
+            return json.loads(file.read("header.json"))["kind"]
+    except _DAMAGE:
+        return None
+
+
 def load(path: PathLike, form: Format) -> Tree:
     """The tree in a file, migrated to the present version."""
     contents = io.BytesIO(Path(path).read_bytes())
@@ -124,7 +134,7 @@ def load(path: PathLike, form: Format) -> Tree:
         with zipfile.ZipFile(contents) as file:
             header, blob = json.loads(file.read("header.json")), file.read("arrays.bin")
         found, version = header["kind"], header["format_version"]
-    except (zipfile.BadZipFile, KeyError, ValueError, EOFError, RuntimeError) as error:
+    except _DAMAGE as error:
         raise ValueError(f"{path} is damaged or is not a saved {form.kind} ({error})") from error
     if found != form.kind:
         raise ValueError(f"{path} holds a {found}, not a {form.kind}")

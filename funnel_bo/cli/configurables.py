@@ -11,11 +11,11 @@ from ase import Atoms
 
 from funnel_bo import potentials, search
 from funnel_bo._support import checks
-from funnel_bo.cli.gin_options import without_none
-from funnel_bo.rff import RFFModel
-from funnel_bo.rff.frames import Frames
+from funnel_bo.cli.fit import LABEL_OPTIONS
+from funnel_bo.rff.choice import EnergyModel, compare, fit_model
+from funnel_bo.rff.labels import read_labels
+from funnel_bo.rff.labels.files import read_frames
 from funnel_bo.runs.driver import start_run
-from funnel_bo.structure import read_structures
 
 find_minimum = gin.external_configurable(search.find_minimum, module="funnel_bo")
 for _name in ("LennardJones", "Morse", "SuttonChen", "Gupta", "Factory"):
@@ -32,14 +32,22 @@ def fit_energy_model(
     device: str = "cpu",
     energy_key: str | None = None,
     forces_key: str | None = None,
-) -> RFFModel:
-    """`RFFModel.fit` on a file or a list of frames."""
-    options = {"n_features": n_features, "steps": steps, "energy_key": energy_key, "forces_key": forces_key}
-    return RFFModel.fit(_as_frames(frames), seed, wall=wall, device=device, **without_none(options))
+    model: str = "auto",
+    energy_unit: str | None = None,
+    forces_unit: str | None = None,
+    length_unit: str | None = None,
+    gradients: bool | None = None,
+    check_forces: bool = True,
+) -> EnergyModel:
+    """What `funnel-bo fit` fits, to a file or a list of frames."""
+    labelled = _labelled(frames, locals())
+    return fit_model(labelled, model, n_features=n_features, steps=steps, wall=wall, seed=seed, device=device)
 
 
-def _as_frames(frames: Any) -> list[Atoms]:
-    return read_structures(frames) if isinstance(frames, (str, Path)) else list(frames)
+def _labelled(frames: Any, settings: dict[str, Any]) -> list[Atoms]:
+    options = {name: settings[name] for name in LABEL_OPTIONS if name in settings}
+    frames = read_frames(frames) if isinstance(frames, (str, Path)) else frames
+    return read_labels(frames, skip_unlabelled=True, **options).frames
 
 
 @gin.configurable(module="funnel_bo")
@@ -49,13 +57,11 @@ def held_out_force_error(fold: int, n_folds: int = 5) -> float:
     settings = gin.get_bindings(fit_energy_model)
     if "frames" not in settings:
         raise ValueError('fit_energy_model.frames is not bound; set it to a file, such as "train.extxyz"')
-    frames = _as_frames(settings["frames"])
+    frames = _labelled(settings["frames"], settings)
     parts = np.random.default_rng(0).permutation(len(frames)) % n_folds
-    model = fit_energy_model([frame for frame, part in zip(frames, parts, strict=True) if part != fold])
-    keys = {name: settings.get(name) for name in ("energy_key", "forces_key")}
-    held_out = Frames.read(frames, settings.get("device", "cpu"), None, **keys)[np.flatnonzero(parts == fold).tolist()]
-    error = model.energy_and_gradient(held_out.positions)[1] - held_out.gradients
-    return float(error[:, ~model.frozen].abs().mean())
+    options = {name: value for name, value in settings.items() if name not in ("frames", *LABEL_OPTIONS)}
+    model = fit_model([frame for frame, part in zip(frames, parts, strict=True) if part != fold], **options)
+    return compare(model, [frames[index] for index in np.flatnonzero(parts == fold)])["forces"].errors()["mae"]
 
 
 @gin.configurable(module="funnel_bo")

@@ -1,115 +1,83 @@
 """funnel-bo sample"""
 
-import math
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from funnel_bo.cli.output import JsonFlag, check_outputs, print_json, progress_bar, say
+from funnel_bo.cli.gin_options import without_none
+from funnel_bo.cli.output import JsonFlag, check_outputs, progress_bar, working
+from funnel_bo.cli.potentials import ParamOption
 
-_BOLTZMANN = 8.617333262e-5  # eV/K
 _MAX_FRAMES = 2_000_000
-
-
-def _draw_trace(path: Path, energy: Any) -> None:
-    from matplotlib.figure import Figure
-
-    from funnel_bo._support.storage import save_figure
-
-    above = (energy - energy.min()).cpu().numpy()
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
-    trace, histogram = figure.subplots(1, 2, sharey=True, width_ratios=[4, 1])
-    trace.plot(above[:, :4], linewidth=0.5, alpha=0.7)
-    trace.plot(above.mean(1), color="black", linewidth=1, label=f"mean of {above.shape[1]} chains")
-    trace.set(xlabel="sample", ylabel="energy above the lowest (eV)", title="The first chains after warm-up")
-    trace.legend(frameon=False, loc="upper right")
-    histogram.hist(above.ravel(), 50, orientation="horizontal", color="grey")
-    histogram.set(xlabel="samples", title="All chains")
-    save_figure(figure, path)
-
-
-def _trajectory(template: Any, chains: Any) -> list[Any]:
-    from ase import Atoms
-    from ase.calculators.singlepoint import SinglePointCalculator
-
-    frames = []
-    for chain, (path, energies) in enumerate(
-        zip(chains.positions.transpose(0, 1).cpu(), chains.energy.T.tolist(), strict=True)
-    ):
-        for index, (positions, energy) in enumerate(zip(path.numpy(), energies, strict=True)):
-            atoms = Atoms(template.numbers, positions, cell=template.cell, info={"chain": chain, "sample": index})
-            atoms.calc = SinglePointCalculator(atoms, energy=energy)
-            frames.append(atoms)
-    return frames
+_CHAINS, _SAMPLES_A_CHAIN = 16, 500
 
 
 def sample(
-    model: Annotated[Path, Argument(help="A model saved by `funnel-bo fit`.")],
-    start: Annotated[Path, Argument(help="Structures to start from; the chains share out its frames.")],
+    paths: Annotated[
+        list[Path],
+        Argument(
+            metavar="[MODEL] START",
+            help="A model from `funnel-bo fit`; and structures to start from, or a search's folder for its isomers.",
+        ),
+    ],
     out: Annotated[Path, Option(help="The trajectory, chain after chain.")] = Path("chain.extxyz"),
-    figure: Annotated[Path | None, Option(help="The trace plot. [default: beside the trajectory]")] = None,
-    temperature: Annotated[float | None, Option(help="In kelvin. [default: 300]")] = None,
-    kt: Annotated[float | None, Option("--kT", "--kt", help="The temperature in eV instead.")] = None,
-    n_samples: Annotated[int, Option(help="For each chain.")] = 500,
-    chains: int = 16,
-    warmup: int = 200,
-    max_steps: Annotated[int, Option(help="The most leapfrog steps in a trajectory.")] = 24,
-    confine: Annotated[float | None, Option(help="A radius that keeps a hot cluster together.")] = None,
+    figure: Annotated[Path | None, Option(help="The trace, or the curves. [default: beside the trajectory]")] = None,
+    temperature: Annotated[str | None, Option(help="In kelvin, or a range such as 300..900. [default: 300]")] = None,
+    kt: Annotated[str | None, Option("--kT", "--kt", help="The same in the potential's unit of energy.")] = None,
+    potential: Annotated[str | None, Option(help="Instead of a model: as for `funnel-bo search`.")] = None,
+    param: ParamOption = None,
+    n_samples: Annotated[int | None, Option(help="For each chain or rung. [default: 500; 2000 for a range]")] = None,
+    chains: Annotated[int | None, Option(help="At one temperature. [default: 16]")] = None,
+    rungs: Annotated[int | None, Option(help="Over a range. [default: by the range and the size]")] = None,
+    thin: Annotated[int | None, Option(help="Over a range: trajectories for each sample. [default: 1]")] = None,
+    warmup: Annotated[int | None, Option(help="Trajectories. [default: 200; for a range, a third of the run]")] = None,
+    max_steps: Annotated[int | None, Option(help="In a trajectory. [default: 24; 48 for a range]")] = None,
+    confine: Annotated[float | None, Option(help="The radius that holds a cluster, or inf. [default: by size]")] = None,
     seed: int = 0,
     device: str = "cpu",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace existing output files.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Sample a fitted model at a temperature, by Hamiltonian Monte Carlo."""
-    figure = figure or out.with_name(f"{out.stem}-trace.png")
-    check_outputs([out, figure], [model, start], overwrite)
-
+    """Sample at one temperature, or find the heat capacity over a range."""
     from funnel_bo import hmc
     from funnel_bo._support import checks
+    from funnel_bo.cli.heat_curve import HeatCurve
+    from funnel_bo.cli.sample_inputs import Sources, Temperatures, chosen_starts, load_subject
+    from funnel_bo.cli.sample_reports import Outputs, report_chains, report_ladder
     from funnel_bo.rff import RFFModel
     from funnel_bo.structure.files import read_structures
-    from funnel_bo.structure.writing import write_structures
 
-    if kt is not None and temperature is not None:
-        raise ValueError("give --temperature or --kT, not both")
-    kt = _BOLTZMANN * checks.positive("temperature", 300 if temperature is None else temperature) if kt is None else kt
-    checks.integer("chains times n_samples", checks.integer("chains", chains, 1) * n_samples, 1, _MAX_FRAMES)
-    rff, frames = RFFModel.load(model, device), read_structures(start)
-    starts = [frames[chain * len(frames) // chains] for chain in range(chains)]
-    with progress_bar("sample") as update:
-        result = hmc.sample(
-            rff,
-            starts,
-            kt,
-            n_samples,
-            seed,
-            n_warmup=warmup,
-            max_steps=max_steps,
-            confine=confine,
-            progress=lambda done, total: update(
-                done, total, "warming up" if done <= warmup else f"{done - warmup:,} samples"
-            ),
-        )
-    write_structures(out, _trajectory(starts[0], result))
-    _draw_trace(figure, result.energy)
-    facts = {
-        "mean_energy": float(result.energy.mean()),
-        "acceptance": float(result.acceptance.mean()),
-        "divergences": int(result.divergences.sum()),
-        **{name: getattr(result, name) for name in ("ess", "r_hat", "structure_r_hat", "wall_share", "evaluations")},
-    }
-    if as_json:
-        finite = {name: value if math.isfinite(value) else None for name, value in facts.items()}
-        print_json({**finite, "kT": kt, "trajectory": str(out), "figure": str(figure)})
+    heat = Temperatures.parse(temperature, kt)
+    if not heat.is_range and (rungs, thin) != (None, None):
+        raise ValueError("--rungs and --thin need a range, such as --temperature 300..900")
+    if heat.is_range and chains is not None:
+        raise ValueError("a range has one chain on each rung: give --rungs instead of --chains")
+    sources = Sources.find(paths, bool(potential or param))
+    figure = figure or out.with_name(f"{out.stem}-{'heat' if heat.is_range else 'trace'}.png")
+    outputs = Outputs(out, figure, out.with_name(f"{out.stem}-heat.csv") if heat.is_range else None, as_json)
+    check_outputs([out, figure, outputs.table], [sources.model, sources.structures], overwrite)
+
+    frames = read_structures(sources.structures)
+    options: dict[str, Any] = {"n_samples": n_samples, "n_warmup": warmup, "max_steps": max_steps, "thin": thin}
+    options = without_none(options) | {"seed": seed, "confine": confine}
+    if heat.is_range:
+        kTs = heat.ladder(rungs, len(frames[0]))
+        starts = chosen_starts(frames, len(kTs), favour_first=True)
     else:
-        print(f"samples      {chains} chains of {n_samples:,}; {facts['ess']:,.0f} effective for the energy")
-        print(f"energy       {facts['mean_energy']:.4f} eV on average, at kT = {kt:.4g} eV")
-        print(f"acceptance   {facts['acceptance']:.2f}, with {facts['divergences']:,} divergences")
-        print(f"split R-hat  {facts['r_hat']:.3f} for the energy; at most {facts['structure_r_hat']:.3f} for distances")
-        print(f"wall         touched by {facts['wall_share']:.1%} of the samples")
-        say(f"saved {out} and {figure}")
-    if max(facts["r_hat"], facts["structure_r_hat"]) > 1.1:
-        say("The chains disagree, so some slow motion is not yet sampled: raise --n-samples or --max-steps.")
-    if facts["wall_share"] > 0.05:
-        say("The chains often leave the range of the training frames: lower the temperature, or add hotter frames.")
+        count = checks.integer("chains", _CHAINS if chains is None else chains, 1)
+        checks.integer("chains times n_samples", count * options.get("n_samples", _SAMPLES_A_CHAIN), 1, _MAX_FRAMES)
+        starts = chosen_starts(frames, count, favour_first=False)
+
+    with working(), progress_bar("sample") as update:
+        subject = load_subject(sources, potential, param, starts, device)
+        options["progress"] = lambda done, total: update(done, total, f"{done:,} of {total:,} trajectories")
+        if heat.is_range:
+            ladder = hmc.temper(subject.potential, subject.starts, kTs, **options)
+            curve = HeatCurve.of(ladder, is_cluster=not isinstance(subject.model, RFFModel))
+        else:
+            result = hmc.sample(subject.potential, subject.starts, heat.lowest, **options)
+    if heat.is_range:
+        report_ladder(ladder, curve, subject, heat, outputs)
+    else:
+        report_chains(result, subject, outputs)

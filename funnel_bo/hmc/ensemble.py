@@ -15,12 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funnel_bo._support.tensors import as_float64
+from funnel_bo._support.tensors import as_float64, bookkeeping
 from funnel_bo.hmc.walkers import Walkers
 
 LEAST_SHARE = 0.1
 N_BLOCKS = 16
 _PROBES = 64
+_COOLED_AT_ONCE = 256
 Observable = Callable[[Tensor], Any]
 Statistic = Callable[[Tensor, Tensor], Tensor]  # of (N,) weights and one kT
 
@@ -126,6 +127,11 @@ class Ensemble(ABC):
         """
         with torch.no_grad():
             return self._over_temperatures(self._share, self._energies(potential), self._log_density(), kT)
+
+    def cooled(self, positions: Tensor) -> Tensor:
+        """A batch of samples with most of their vibration taken out, to tell their structures by."""
+        with bookkeeping():
+            return torch.cat([self._walkers.cooled(part) for part in positions.split(_COOLED_AT_ONCE)])
 
     def _share(self, weights: Tensor, _: Tensor) -> Tensor:
         return len(self._walkers.tuning.kT) / (len(weights) * weights.detach().square().sum())

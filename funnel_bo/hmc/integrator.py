@@ -20,6 +20,14 @@ class State:
     def __getitem__(self, chains: Tensor) -> "State":
         return State(self.positions[chains], self.energy[chains], self.gradient[chains])
 
+    def where(self, chosen: Tensor, other: "State") -> "State":
+        wide = per_chain(chosen, self.positions)
+        return State(
+            self.positions.where(wide, other.positions),
+            self.energy.where(chosen, other.energy),
+            self.gradient.where(wide, other.gradient),
+        )
+
 
 def per_chain(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.ndim - 1))
@@ -49,11 +57,4 @@ def transition(
     error = (proposal.energy - state.energy) / kT + 0.5 * (final.square() - momentum.square()).flatten(1).sum(1)
     error = error.where(error.isfinite(), torch.inf)
     probability = torch.exp(-error).clamp_max(1)
-    accepted = uniforms < probability
-    wide = per_chain(accepted, state.positions)
-    kept = State(
-        proposal.positions.where(wide, state.positions),
-        proposal.energy.where(accepted, state.energy),
-        proposal.gradient.where(wide, state.gradient),
-    )
-    return kept, probability, error > _DIVERGENCE
+    return proposal.where(uniforms < probability, state), probability, error > _DIVERGENCE

@@ -13,13 +13,14 @@ from funnel_bo._support import checks
 from funnel_bo._support.tensors import moved, standard_normal
 from funnel_bo.hmc import rigid
 from funnel_bo.hmc.adaptation import DualAveraging, initial_mass, mass_from_curvatures
-from funnel_bo.hmc.integrator import State, per_chain, transition
+from funnel_bo.hmc.integrator import State, leapfrog, per_chain, transition
 from funnel_bo.hmc.problem import Problem
 
 MAX_VALUES = 10**9  # stored coordinates: 8 GB
 _MASS_UPDATES = (0.25, 0.6)  # shares of the warm-up
 _LEAST_WARMUP_FOR_MASS = 20
 _DRAWS_FOR_MASS = 256
+_COOLING_STEPS = (3, 5, 8, 4, 11)  # unequal, so that no vibration is missed by all
 Between = Callable[[State], State]  # a move between trajectories, such as an exchange
 
 
@@ -124,6 +125,15 @@ class Walkers:
 
     def at(self, kT: np.ndarray) -> "Walkers":
         return replace(self, tuning=replace(self.tuning, kT=self.tuning.kT.new_tensor(kT)))
+
+    def cooled(self, positions: Tensor) -> Tensor:
+        """Each of a few trajectories from rest takes about half the energy out of the vibrations."""
+        step = float(self.tuning.step_size.min()) * self.tuning.mass.rsqrt()
+        state = State(positions, *self.problem.target(positions))
+        for n_steps in _COOLING_STEPS:
+            end = leapfrog(self.problem.target, state, torch.zeros_like(positions), step, 1.0, n_steps)[0]
+            state = end.where(end.energy < state.energy, state)
+        return state.positions
 
     def check_room(self, n_samples: int) -> None:
         values = n_samples * self.state.positions.numel()
