@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from funnel_bo._support.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from funnel_bo.coordination.archive import Landing
-    from funnel_bo.coordination.coordinator import Coordinator, Ticket
+    from funnel_bo.coordination.coordinator import Coordinator
+    from funnel_bo.coordination.records import Landing, Ticket
     from funnel_bo.gp.compression import FunnelCompression
     from funnel_bo.surrogate.batch import FunnelModelBatch
     from funnel_bo.surrogate.model import FunnelModel
@@ -20,7 +20,7 @@ __getattr__ = lazy_exports(
         "FunnelCompression": "gp.compression",
         "FunnelModel": "surrogate.model",
         "FunnelModelBatch": "surrogate.batch",
-        "Landing": "coordination.archive",
-        "Ticket": "coordination.coordinator",
+        "Landing": "coordination.records",
+        "Ticket": "coordination.records",
     },
 )

@@ -9,6 +9,8 @@ from gpytorch.likelihoods import GaussianLikelihood
 
 from funnel_bo import FunnelModel
 
+GIVEN = {"length_scale": 0.15, "amplitude": 20.0, "noise": 0.01}
+
 
 def compositions(count, d=5, seed=0):
     return np.random.default_rng(seed).dirichlet(np.ones(d), count)
@@ -20,7 +22,7 @@ def landscape(x):
 
 def trained(count=40, d=5, seed=0, **options):
     x = compositions(count, d, seed)
-    model = FunnelModel(**options)
+    model = FunnelModel(**GIVEN | options)
     model.observe(x, landscape(x))
     return model
 
@@ -28,15 +30,15 @@ def trained(count=40, d=5, seed=0, **options):
 def kernel_matrix(a, b, length_scale=0.15, amplitude=20.0, metric="hellinger"):
     if metric == "hellinger":
         a, b = (np.sqrt(v / v.sum(-1, keepdims=True)) for v in (a, b))
-    squared = sum((a[:, None, k] - b[None, :, k]) ** 2 for k in range(a.shape[1]))
-    return amplitude**2 * np.exp(-0.5 * squared / length_scale**2)
+    lengths = np.broadcast_to(length_scale, a.shape[1])
+    return amplitude**2 * np.exp(-0.5 * sum(((a[:, None, k] - b[None, :, k]) / s) ** 2 for k, s in enumerate(lengths)))
 
 
 def dense_posterior(x, y, queries, noise=0.01, prior_mean=None, **kernel):
     """Mean and covariance by a dense LU solve."""
     prior_mean = y.mean() if prior_mean is None else prior_mean
     cross = kernel_matrix(x, queries, **kernel)
-    weights = np.linalg.solve(kernel_matrix(x, x, **kernel) + noise**2 * np.eye(len(x)), cross)
+    weights = np.linalg.solve(kernel_matrix(x, x, **kernel) + np.square(noise) * np.eye(len(x)), cross)
     return prior_mean + weights.T @ (y - prior_mean), kernel_matrix(queries, queries, **kernel) - cross.T @ weights
 
 

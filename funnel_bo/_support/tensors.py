@@ -65,6 +65,26 @@ def standard_normal(rng: np.random.Generator, shape: tuple[int, ...], device: to
     return moved(torch.from_numpy(rng.standard_normal(shape)), device)
 
 
+def take_rows(table: Tensor, index: Tensor) -> Tensor:
+    """Rows ``(k,)`` of an ``(m, d)`` table, or each model's own ``(n_models, k)`` of ``(n_models, m, d)``."""
+    if index.ndim == 1:
+        return table.index_select(0, index)
+    return table[torch.arange(len(index), device=index.device).unsqueeze(-1), index]
+
+
+def take_columns(table: Tensor, index: Tensor) -> Tensor:
+    """The same along the last axis, of a table or of a vector for each model."""
+    if index.ndim == 1:
+        return table.index_select(-1, index)
+    return table.gather(-1, index if table.ndim == 2 else index.unsqueeze(1).expand(-1, table.shape[1], -1))
+
+
+def member_groups(n_models: int, entries_each: int, device: torch.device) -> list[slice]:
+    """Slices of a batch whose temporaries fit a CPU's cache, or fill a GPU without exhausting it."""
+    size = max((2**21 if device.type == "cpu" else 2**27) // max(entries_each, 1), 1)
+    return [slice(start, start + size) for start in range(0, n_models, size)]
+
+
 @contextmanager
 def bookkeeping() -> Iterator[None]:
     """Tensors made here carry no graph, yet can enter one later even if the caller is in inference mode."""

@@ -43,29 +43,15 @@ class Assignment:
             belief = replace(belief, mean=belief.mean + moved(trend.at_points, posterior.device))
             incumbent = incumbent if trend.incumbent is None else torch.full_like(incumbent, trend.incumbent)
         self.belief = belief
-        if policy == "mean":
-            self.score: greedy.Score = lambda _: -belief.mean
-        elif policy == "ei":
-            self.score = greedy.log_ei_score(belief, incumbent if posterior.size else posterior.prior_mean)
-        else:
-            minima = joint_minima(belief, incumbent, n_minima, np.random.default_rng(seed))
-            self.score = (greedy.gibbon_score if policy == "gibbon" else greedy.entropy_score)(belief, minima)
-
-    def pick(
-        self, table: Table, q: int, cap: int | None, pending: list[int], taken: Mapping[Any, int]
-    ) -> tuple[list[int], list[float]]:
-        """Up to q rows of the table and their scores. ``pending`` indexes the points; ``taken`` counts
-        each source's earlier picks against the cap."""
-        families, numbers = table.families()
-        counts = np.array([taken.get(source, 0) for source in numbers], dtype=np.float64)
-        if cap is not None:
-            q = min(q, int((cap - counts).clip(0).sum()))
-        if q == 0:
-            return [], []
-        device = self.rows.device
-        families_there, counts_there, pending_there = (
-            moved(torch.from_numpy(array), device) for array in (families, counts, np.array(pending, np.int64))
+        best = incumbent if posterior.size else posterior.prior_mean
+        self.score = greedy.score_of(
+            policy, belief, best, lambda: joint_minima(belief, incumbent, n_minima, np.random.default_rng(seed))
         )
-        choices = greedy.Choices(self.rows[: len(table)], families_there, counts_there, cap or math.inf)
-        picks, scores = greedy.pick_greedily(self.belief, self.score, choices, q, self.rows[pending_there])
-        return picks.tolist(), scores.tolist()
+
+    def pick(self, table: Table, q: int, cap: int | None, pending: list[int], taken: Mapping[Any, int]) -> Tensor:
+        """q rows of the table, which has room for them. ``pending`` indexes the points; ``taken`` counts each
+        source's earlier picks against the cap."""
+        arrays = (table.families[0], table.counts(taken), np.array(pending, np.int64))
+        families, counts, under_way = (moved(torch.from_numpy(array), self.rows.device) for array in arrays)
+        choices = greedy.Choices(self.rows[: len(table)], families, counts, cap or math.inf)
+        return greedy.pick_greedily(self.belief, self.score, choices, q, self.rows[under_way])[0]

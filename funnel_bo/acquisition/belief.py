@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funnel_bo._support.tensors import take_columns
 from funnel_bo.gp.posterior import Posterior
 from funnel_bo.gp.surrogate import Surrogate
 
@@ -17,16 +18,18 @@ DENSE_ROWS = 1024
 
 @dataclass(frozen=True)
 class Belief:
-    mean: Tensor  # (m,)
-    variance: Tensor  # (m,), latent
-    noise_var: Tensor  # (m,)
-    compute_rows: Callable[[Tensor], Tensor]  # (k,) indices -> (k, m) latent covariances
+    """Leading axes ``...`` are empty for one model and ``(n_models,)`` for a batch."""
+
+    mean: Tensor  # (..., m)
+    variance: Tensor  # (..., m), latent
+    noise_var: Tensor  # (..., m)
+    compute_rows: Callable[[Tensor], Tensor]  # (..., k) indices -> (..., k, m) latent covariances
 
     @staticmethod
     def from_snapshot(posterior: Posterior, table: Tensor) -> "Belief":
         projection = posterior.project_table(table.detach())
         variance = projection.variance
-        noise_var = torch.full_like(variance, posterior.hyperparameters.noise_var)
+        noise_var = torch.zeros_like(variance) + posterior.hyperparameters.noise_var
         return Belief(projection.mean, variance, noise_var, projection.covariance_rows())
 
     @staticmethod
@@ -45,14 +48,14 @@ class Belief:
         return Belief(latent.mean, variance, noise_var, lambda index: covariance.index_select(0, index))
 
     def __len__(self) -> int:
-        return len(self.mean)
+        return self.mean.shape[-1]
 
     @cached_property
     def covariance(self) -> Tensor:
         return self.compute_rows(torch.arange(len(self), device=self.mean.device))
 
     def rows(self, index: Tensor) -> Tensor:
-        if len(self) <= DENSE_ROWS // 2 or "covariance" in self.__dict__:
+        if (index.ndim == 1 and len(self) <= DENSE_ROWS // 2) or "covariance" in self.__dict__:
             return self.covariance.index_select(0, index)
         return self.compute_rows(index)
 
@@ -72,34 +75,43 @@ class Conditioning:
     def __init__(self, belief: Belief, max_rank: int) -> None:
         self.belief = belief
         self.variance = belief.variance.clone()
-        self._root = belief.mean.new_empty(max_rank, len(belief))
+        self._root = belief.mean.new_empty(*belief.mean.shape[:-1], max_rank, len(belief))
         self.rank = 0
 
     @property
     def root(self) -> Tensor:
-        """``(rank, m)``; its Gram matrix is the covariance explained so far."""
-        return self._root[: self.rank]
+        """``(..., rank, m)``; its Gram matrix is the covariance explained so far."""
+        return self._root.narrow(-2, 0, self.rank)
 
     def observe(self, index: Tensor, noise_var: Tensor) -> None:
-        """Condition on the ``(k,)`` rows ``index``, seen with the ``(m,)`` noise variances of the table."""
-        root, count = self.root, len(index)
-        remaining = torch.addmm(self.belief.rows(index), root.index_select(1, index).mT, root, alpha=-1)
-        new = self._root[self.rank : self.rank + count]
+        """Condition on the ``(..., k)`` rows ``index``, seen with the ``(..., m)`` noise variances of the table."""
+        root, count = self.root, index.shape[-1]
+        subtract = torch.addmm if index.ndim == 1 else torch.baddbmm
+        remaining = subtract(self.belief.rows(index), take_columns(root, index).mT, root, alpha=-1)
         if count == 1:
-            torch.div(remaining, (self.variance + noise_var).index_select(0, index).sqrt_(), out=new)
-            self.variance.addcmul_(new[0], new[0], value=-1)
+            new = self._root.select(-2, self.rank)
+            torch.div(remaining.squeeze(-2), take_columns(self.variance + noise_var, index).sqrt_(), out=new)
+            self.variance.addcmul_(new, new, value=-1)
         else:
-            corner = jittered_cholesky(remaining.index_select(1, index), noise_var.index_select(0, index))
+            corner = jittered_cholesky(take_columns(remaining, index), take_columns(noise_var, index))
+            new = self._root.narrow(-2, self.rank, count)
             new.copy_(torch.linalg.solve_triangular(corner, remaining, upper=False))
-            self.variance.sub_(new.square().sum(0))
+            self.variance.sub_(new.square().sum(-2))
         self.variance.clamp_min_(0)
         self.rank += count
 
 
 def jittered_cholesky(covariance: Tensor, diagonal: Tensor) -> Tensor:
     """The factor of ``covariance + diag(diagonal)``, with more on the diagonal if rounding demands it."""
+
+    def attempt(growth: float) -> Any:
+        return torch.linalg.cholesky_ex(covariance + torch.diag_embed(growth * diagonal))
+
+    if covariance.ndim > 2:  # asking which models failed would wait for the device
+        lower, failed = attempt(1)
+        return lower.where(failed[:, None, None] == 0, attempt(1e6).L)
     for growth in (1, 1e2, 1e4, 1e6, 1e8):
-        lower, failed = torch.linalg.cholesky_ex(covariance + torch.diag(growth * diagonal))
+        lower, failed = attempt(growth)
         if not failed:
             return lower
     raise ValueError("the posterior covariance over the candidates is not finite and positive")

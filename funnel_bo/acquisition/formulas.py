@@ -40,11 +40,29 @@ def log_expected_improvement(mean: Tensor, std: Tensor, best: Tensor | float) ->
     return std.log() + torch.where(z < 0, below, torch.special.log_ndtr(z.clamp_min(0))) + excess.log()
 
 
+def q_expected_improvement(
+    mean: Tensor, covariance: Tensor, best: Tensor, normals: Tensor, prior_variance: Tensor | float
+) -> Tensor:
+    """The mean over ``(n_samples, q)`` normals of the lowest sample's gain on ``best``, which is ``(..., 1)``."""
+    # Repeated points make the covariance singular, and rounding is relative to the prior variance.
+    eps = torch.finfo(mean.dtype).eps
+    largest = covariance.detach().diagonal(dim1=-2, dim2=-1).amax(-1, keepdim=True).abs()
+    jitter = eps**0.7 * largest + 1e3 * eps * prior_variance
+    root = torch.linalg.cholesky_ex(covariance + torch.diag_embed(jitter.expand_as(mean))).L
+    samples = mean.unsqueeze(-1) + root @ normals.mT
+    return (best - samples.amin(-2)).relu().mean(-1)
+
+
 def _standardised_gaps(mean: Tensor, std: Tensor, minima: Tensor) -> tuple[Tensor, Tensor]:
-    """gamma ``(..., n_minima)``, and averaging weights that leave out non-finite minima."""
+    """gamma ``(..., n_minima)``, and averaging weights that leave out non-finite minima.
+
+    ``minima`` are ``(n_minima,)``, or ``(n_models, n_minima)`` for ``(n_models, m)`` marginals.
+    """
     usable = minima.isfinite()
-    gamma = (mean.unsqueeze(-1) - minima.where(usable, 0.0)) / std.unsqueeze(-1)
-    return gamma.clamp_max(_UPPER_TAIL), usable.to(gamma.dtype) / usable.sum().clamp_min(1)
+    levels = minima.where(usable, 0.0)
+    gamma = (mean.unsqueeze(-1) - (levels.unsqueeze(-2) if minima.ndim > 1 else levels)) / std.unsqueeze(-1)
+    weights = usable.to(gamma.dtype) / usable.sum(-1, keepdim=True).clamp_min(1)
+    return gamma.clamp_max(_UPPER_TAIL), weights.unsqueeze(-1)
 
 
 def max_value_entropy(mean: Tensor, std: Tensor, minima: Tensor) -> Tensor:
@@ -54,7 +72,7 @@ def max_value_entropy(mean: Tensor, std: Tensor, minima: Tensor) -> Tensor:
     above = 0.5 * gamma * ratio - torch.special.log_ndtr(gamma.clamp_min(0))
     # The same with log Phi = log phi - log r, so that the two gamma^2 / 2 cancel on paper.
     below = 0.5 * gamma * excess + ratio.log() + _LOG_ROOT_TWO_PI
-    return torch.where(gamma < 0, below, above) @ weights
+    return (torch.where(gamma < 0, below, above) @ weights).squeeze(-1)
 
 
 def gibbon_information(mean: Tensor, variance: Tensor, noise_var: Tensor | float, minima: Tensor) -> Tensor:
@@ -62,7 +80,7 @@ def gibbon_information(mean: Tensor, variance: Tensor, noise_var: Tensor | float
     gamma, weights = _standardised_gaps(mean, variance.sqrt(), minima)
     ratio, excess = _hazard(gamma)
     rho_squared = (variance / (variance + noise_var)).unsqueeze(-1)
-    return -0.5 * torch.log1p(-(rho_squared * ratio * excess).clamp_max(1 - 1e-16)) @ weights
+    return -0.5 * (torch.log1p(-(rho_squared * ratio * excess).clamp_max(1 - 1e-16)) @ weights).squeeze(-1)
 
 
 def gibbon_repulsion(covariance: Tensor, noise_var: Tensor) -> Tensor:

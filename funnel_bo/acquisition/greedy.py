@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from funnel_bo._support.tensors import take_columns
 from funnel_bo.acquisition import formulas
 from funnel_bo.acquisition.belief import Belief, Conditioning
 
@@ -15,7 +16,7 @@ MAX_BATCH = 10_000
 _TIE = 1e-12
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**16, 2**26
 
-Score = Callable[[Conditioning], Tensor]  # (m,) scores of the belief's rows, given the picks so far
+Score = Callable[[Conditioning], Tensor]  # (..., m) scores of the belief's rows, given the picks so far
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Choices:
 
     rows: Tensor  # (n_choices,) indices into the belief
     families: Tensor  # (n_choices,) indices into ``taken``
-    taken: Tensor  # (n_families,) picks already made, as floats
+    taken: Tensor  # (..., n_families) picks already made, as floats
     cap: float  # the most picks a family may have
 
     @staticmethod
@@ -34,33 +35,42 @@ class Choices:
 
 
 def pick_greedily(belief: Belief, score: Score, choices: Choices, q: int, pending: Tensor) -> tuple[Tensor, Tensor]:
-    """``(q,)`` indices of choices and their scores, after conditioning on the belief's rows ``pending``.
+    """``(..., q)`` indices of choices and their scores, after conditioning on the belief's rows ``pending``.
 
     The caller makes sure that the caps leave room for q picks.
     """
     noise_var = belief.noise_var
-    conditioning = Conditioning(belief, len(pending) + q)
-    if len(pending):
+    conditioning = Conditioning(belief, pending.shape[-1] + q)
+    if pending.shape[-1]:
         conditioning.observe(pending, noise_var)
-    taken, one = choices.taken.clone(), choices.taken.new_ones(1)
+    taken = choices.taken.clone()
+    one = torch.ones_like(taken[..., :1])
+    rows, families = (index.expand(*taken.shape[:-1], -1) for index in (choices.rows, choices.families))
     picks, values = [], []
     for step in range(q):
-        scores = score(conditioning).index_select(0, choices.rows)
-        counts = taken.index_select(0, choices.families)
+        scores, counts = take_columns(score(conditioning), rows), take_columns(taken, families)
         ranked = torch.add(scores, counts, alpha=-_TIE).clamp_min_(torch.finfo(scores.dtype).min)
-        pick = ranked.masked_fill_(counts >= choices.cap, -math.inf).argmax(0, keepdim=True)
+        pick = ranked.masked_fill_(counts >= choices.cap, -math.inf).argmax(-1, keepdim=True)
         picks.append(pick)
-        values.append(scores.index_select(0, pick))
+        values.append(take_columns(scores, pick))
         if step < q - 1:
-            taken.index_add_(0, choices.families.index_select(0, pick), one)
-            conditioning.observe(choices.rows.index_select(0, pick), noise_var)
-    return torch.cat(picks), torch.cat(values)
+            taken.scatter_add_(-1, take_columns(families, pick), one)
+            conditioning.observe(take_columns(rows, pick), noise_var)
+    return torch.cat(picks, -1), torch.cat(values, -1)
+
+
+def score_of(policy: str, belief: Belief, best: Tensor, draw_minima: Callable[[], Tensor]) -> Score:
+    if policy == "mean":
+        return lambda _: -belief.mean
+    if policy == "ei":
+        return log_ei_score(belief, best)
+    return (gibbon_score if policy == "gibbon" else entropy_score)(belief, draw_minima())
 
 
 def gibbon_score(belief: Belief, minima: Tensor) -> Score:
     """The gain in `gibbon_batch` from one more point: its information plus the log of its new pivot."""
-    parts = zip(belief.mean.split(4096), belief.variance.split(4096), belief.noise_var.split(4096), strict=True)
-    information = torch.cat([formulas.gibbon_information(*part, minima) for part in parts])
+    parts = zip(*(part.split(4096, -1) for part in (belief.mean, belief.variance, belief.noise_var)), strict=True)
+    information = torch.cat([formulas.gibbon_information(*part, minima) for part in parts], -1)  # type: ignore[call-arg]
     total = belief.variance + belief.noise_var
 
     def score(conditioning: Conditioning) -> Tensor:
@@ -84,41 +94,46 @@ def entropy_score(belief: Belief, minima: Tensor) -> Score:
 
 
 def pick_by_q_ei(
-    belief: Belief, best: Tensor, normals: Tensor, n_choices: int, q: int, unique: bool
+    belief: Belief, best: Tensor, normals: Tensor, closed: Tensor, q: int, unique: bool
 ) -> tuple[Tensor, Tensor]:
-    """Greedy Monte Carlo q-EI: ``(q,)`` row indices, and the joint q-EI after each pick.
+    """Greedy Monte Carlo q-EI: ``(..., q)`` row indices, and the joint q-EI after each pick.
 
-    The belief's rows from ``n_choices`` on are pending. ``normals`` has one row per sample and one column
-    per pending point and pick. A candidate is sampled jointly with the earlier points through their
-    Cholesky rows, so no joint draw over the table is needed.
+    ``closed`` marks which of the ``(..., n_choices)`` first rows may not be picked; the belief's other rows are
+    pending. ``normals`` has one row per sample and one column per pending point and pick. A candidate is sampled
+    jointly with the earlier points through their Cholesky rows, so no joint draw over the table is needed.
     """
-    n_pending, device = len(belief) - n_choices, belief.mean.device
+    *models, n_choices = closed.shape
+    n_pending, closed = len(belief) - n_choices, closed.clone()
     conditioning = Conditioning(belief, n_pending + q)
-    jitter = (belief.variance.max() * torch.finfo(belief.mean.dtype).eps ** 0.7).expand(len(belief))
-    gaps, unit = belief.mean - best, belief.variance.max().sqrt()
+    largest = belief.variance.amax(-1, keepdim=True)
+    jitter = (largest * torch.finfo(belief.mean.dtype).eps ** 0.7).expand_as(belief.mean)
+    unit = largest.sqrt().unsqueeze(-1)
+    constant_rows = torch.stack([largest.sqrt().expand_as(belief.mean), belief.mean - best], -2)
     terms = torch.cat([torch.zeros_like(normals[:, :1]), -torch.ones_like(normals[:, :1]), -normals], 1)
-    lowest = terms[:, :1]  # each sample's lowest value so far, from best and in units of the largest std
-    chunk = max((_CPU_CHUNK if device.type == "cpu" else _ACCELERATOR_CHUNK) // len(normals), 1)
-    closed = torch.zeros(n_choices, dtype=torch.bool, device=device)
+    terms = terms.expand(*models, -1, -1).clone()
+    lowest = terms[..., :1]  # each sample's lowest value so far, from best and in units of the largest std
+    entries = (_CPU_CHUNK * (16 if models else 1)) if closed.is_cpu else _ACCELERATOR_CHUNK
+    chunk = max(entries // lowest.numel(), 1)
     # When no sample improves, all gains are zero, and analytic log EI decides.
-    fallback = formulas.log_expected_improvement(belief.mean, belief.variance.sqrt(), best)[:n_choices]
-    fallback = fallback - fallback.max() - 1
+    fallback = formulas.log_expected_improvement(belief.mean, belief.variance.sqrt(), best)[..., :n_choices]
+    fallback = fallback - fallback.amax(-1, keepdim=True) - 1
     picks, values = [], []
     for step in range(n_pending + q):
         # lowest - sample, for every sample and row, is one product of these two.
-        per_sample = terms[:, : step + 3]
-        std = conditioning.variance.sqrt()
-        per_row = torch.cat([unit.expand(1, len(gaps)), gaps[None], conditioning.root, std[None]]).div_(unit)
+        per_sample = terms[..., : step + 3]
+        per_row = torch.cat([constant_rows, conditioning.root, conditioning.variance.sqrt().unsqueeze(-2)], -2).div_(
+            unit
+        )
         if step < n_pending:
-            pick = torch.full((1,), n_choices + step, device=device)
+            pick = torch.full((*models, 1), n_choices + step, device=closed.device)
         else:
             # Single precision ranks twice as fast, and its error is far below the Monte Carlo error.
-            left, parts = per_sample.float(), per_row[:, :n_choices].float().split(chunk, 1)
-            gains = torch.cat([(left @ part).relu_().sum(0) for part in parts]).to(fallback)
-            pick = gains.where(gains > 0, fallback).masked_fill_(closed, -math.inf).argmax(0, keepdim=True)
-            closed.index_fill_(0, pick, unique)
-        lowest -= (per_sample @ per_row.index_select(1, pick)).relu_()
+            left, parts = per_sample.float(), per_row[..., :n_choices].float().split(chunk, -1)
+            gains = torch.cat([(left @ part).relu_().sum(-2) for part in parts], -1).to(fallback)
+            pick = gains.where(gains > 0, fallback).masked_fill_(closed, -math.inf).argmax(-1, keepdim=True)
+            closed.scatter_(-1, pick, unique)
+        lowest -= (per_sample @ take_columns(per_row, pick)).relu_()
         conditioning.observe(pick, jitter)
         picks.append(pick)
-        values.append(-lowest.mean())
-    return torch.cat(picks[n_pending:]), unit * torch.stack(values[n_pending:])
+        values.append(-lowest.mean(-2))
+    return torch.cat(picks[n_pending:], -1), unit[..., 0] * torch.cat(values[n_pending:], -1)

@@ -1,8 +1,10 @@
 """A table of candidates: ``(source id, descriptor)`` rows, checked and with repeats found once."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -10,47 +12,69 @@ import torch
 from torch import Tensor
 
 from funnel_bo._support.tensors import as_array, as_float64
+from funnel_bo.gp.duplicates import RowIndex
 from funnel_bo.gp.kernels import DescriptorKernel
 
 Candidates = Iterable[tuple[Hashable, Any]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Table:
-    """The finite rows of a table, on the host."""
+    """The finite rows of a table, on the host. Read once, it can stand for its candidates again and again."""
 
     sources: list[Any]  # (m,)
     descriptors: np.ndarray  # (m, d)
 
     @staticmethod
     def read(candidates: Candidates) -> "Table":
+        if isinstance(candidates, Table):
+            return candidates
         try:
-            rows = [(source, descriptor) for source, descriptor in candidates]
+            pairs = candidates if isinstance(candidates, list) else [tuple(pair) for pair in candidates]
+            sources, rows = [source for source, _ in pairs], [row for _, row in pairs]
         except (TypeError, ValueError) as error:
             raise TypeError(f"candidates must be (source id, descriptor) pairs ({error})") from error
         if not rows:
             return Table([], np.empty((0, 0)))
-        stacked = as_float64("candidates' descriptors", [descriptor for _, descriptor in rows])
-        descriptors = as_array("candidates' descriptors", stacked)
+        descriptors = as_array("candidates' descriptors", as_float64("candidates' descriptors", rows))
         if descriptors.ndim != 2:
-            raise ValueError(f"each candidate's descriptor must be a vector, got {rows[0][1]!r}")
+            raise ValueError(f"each candidate's descriptor must be a vector, got {rows[0]!r}")
+        if np.isfinite(descriptors).all():
+            return Table(sources, descriptors)
         finite = np.isfinite(descriptors).all(-1)
-        return Table([row[0] for row, keep in zip(rows, finite.tolist(), strict=True) if keep], descriptors[finite])
+        return Table(list(compress(sources, finite)), descriptors[finite])
 
     def __len__(self) -> int:
         return len(self.sources)
 
+    def __iter__(self) -> Iterator[tuple[Hashable, np.ndarray]]:
+        return zip(self.sources, self.descriptors, strict=True)
+
+    @cached_property
     def families(self) -> tuple[np.ndarray, dict[Any, int]]:
         """Each row's source as a number from 0, and the numbering."""
+        check_hashable(self.sources)
         numbers: dict[Any, int] = {}
-        try:
-            return np.array([numbers.setdefault(source, len(numbers)) for source in self.sources]), numbers
-        except TypeError as error:
-            raise TypeError(f"source ids must be hashable ({error})") from error
+        return np.array([numbers.setdefault(source, len(numbers)) for source in self.sources]), numbers
+
+    def has_rows_of(self, other: "Table") -> bool:
+        return self is other or np.array_equal(self.descriptors, other.descriptors)
+
+    def counts(self, taken: Mapping[Any, int]) -> np.ndarray:
+        """Each family's picks so far, as floats."""
+        numbers = self.families[1]
+        counts = np.zeros(len(numbers))
+        for source in taken.keys() & numbers.keys():
+            counts[numbers[source]] = taken[source]
+        return counts
+
+    def room(self, q: int, cap: int | None, taken: Mapping[Any, int]) -> int:
+        """How many of q picks the caps allow."""
+        return q if cap is None else min(q, int((cap - self.counts(taken)).clip(0).sum()))
 
     def sample(self, q: int, cap: int | None, taken: Mapping[Any, int], rng: np.random.Generator) -> list[int]:
         """Up to q rows at random, within the caps; none repeats before every open row is used."""
-        families, numbers = self.families()
+        families, numbers = self.families
         room = [math.inf if cap is None else cap - taken.get(source, 0) for source in numbers]
         rows: list[int] = []
         while len(rows) < q and max(room) > 0:
@@ -61,13 +85,17 @@ class Table:
         return rows
 
 
+def check_hashable(sources: list[Any]) -> None:
+    try:
+        hash(tuple(sources))
+    except TypeError as error:
+        raise TypeError(f"source ids must be hashable ({error})") from error
+
+
 def distinct_rows(descriptors: Tensor, kernel: type[DescriptorKernel]) -> tuple[Tensor, Tensor]:
     """The distinct rows of an ``(m, d)`` host table in order of appearance, and each row's index among them.
 
     Scoring each descriptor once saves work, and makes the ties between its repeats exact.
     """
-    keys = np.ascontiguousarray(kernel.normalise(descriptors).numpy().round(12) + 0.0)
-    as_bytes = keys.view(np.dtype((np.void, keys.itemsize * keys.shape[1]))).ravel()
-    _, first, inverse = np.unique(as_bytes, return_index=True, return_inverse=True)
-    order = np.argsort(first)
-    return descriptors[torch.from_numpy(first[order])], torch.from_numpy(np.argsort(order)[inverse])
+    index = RowIndex(kernel.normalise(descriptors).numpy())
+    return descriptors[torch.from_numpy(index.firsts)], torch.from_numpy(index.rows)

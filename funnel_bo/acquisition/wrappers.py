@@ -1,7 +1,6 @@
 """BoTorch acquisition functions that minimise, on any single-output BoTorch model."""
 
 import math
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,6 @@ from botorch.acquisition import AcquisitionFunction
 from botorch.exceptions import UnsupportedError
 from botorch.models.model import Model
 from botorch.utils.transforms import t_batch_mode_transform
-from scipy.special import ndtri
-from scipy.stats import qmc
 from torch import Tensor
 
 from funnel_bo._support import checks
@@ -19,17 +16,8 @@ from funnel_bo._support.tensors import as_float64, moved
 from funnel_bo.acquisition import formulas, greedy
 from funnel_bo.acquisition.belief import Belief, noise_variance
 from funnel_bo.acquisition.minima import MAX_SAMPLES, independent_minima, joint_minima
+from funnel_bo.acquisition.normals import sobol_normals
 from funnel_bo.gp.surrogate import Surrogate
-
-_SOBOL_BLOCK = 64
-
-
-@lru_cache(maxsize=4)
-def _sobol_normals(count: int, seed: int, block: int) -> np.ndarray:
-    rng = np.random.default_rng([seed, block])
-    points = qmc.Sobol(_SOBOL_BLOCK, seed=rng).random_base2(math.ceil(math.log2(count)))
-    # Shuffled, because blocks in the same order would be correlated.
-    return ndtri(rng.permutation(points)[:count].clip(1e-10, 1 - 1e-10))
 
 
 def _lowest_observation(model: Any) -> Tensor:
@@ -158,32 +146,24 @@ class qExpectedImprovement(_Improvement):
         self.seed = checks.integer("seed", seed)
         self.set_X_pending(X_pending)
 
-    def _base_samples(self, width: int, like: Tensor) -> Tensor:
-        """``(n_samples, width)`` normals. Columns come in blocks, so each is the same at any width."""
-        blocks = [_sobol_normals(self.n_samples, self.seed, block) for block in range(-(-width // _SOBOL_BLOCK))]
-        normals = np.hstack([blocks[0][:, :width], *blocks[1:]])[:, :width]
-        return moved(torch.from_numpy(normals), like.device).to(like.dtype)
-
     @t_batch_mode_transform()
     def forward(self, X: Tensor) -> Tensor:
         if self.X_pending is not None:
             # Pending points come first, so that their samples are the same for every candidate.
             X = torch.cat([self.X_pending.expand(*X.shape[:-2], -1, -1), X], -2)
         mean, covariance = self._joint(X)
-        # Repeated points make the covariance singular, and rounding is relative to the prior variance.
-        eps = torch.finfo(mean.dtype).eps
-        largest = covariance.detach().diagonal(dim1=-2, dim2=-1).amax(-1, keepdim=True).abs()
-        jitter = eps**0.7 * largest + 1e3 * eps * getattr(self.model, "amplitude", 0.0) ** 2
-        root = torch.linalg.cholesky_ex(covariance + torch.diag_embed(jitter.expand_as(mean))).L
-        samples = mean.unsqueeze(-1) + root @ self._base_samples(mean.shape[-1], mean).mT
-        return (self.best_f.unsqueeze(-1) - samples.amin(-2)).relu().mean(-1)
+        normals = sobol_normals(self.n_samples, mean.shape[-1], self.seed, mean)
+        prior_variance = getattr(self.model, "amplitude", 0.0) ** 2
+        return formulas.q_expected_improvement(mean, covariance, self.best_f.unsqueeze(-1), normals, prior_variance)
 
     @torch.no_grad()
     def select(self, choices: Any, q: int, unique: bool = True) -> tuple[Tensor, Tensor]:
         """Greedily pick q rows of an ``(m, d)`` table: their indices, and the joint q-EI after each pick."""
         belief, index = self._belief_for_batch(choices, q, unique)
-        normals = self._base_samples(len(belief) - len(index) + q, belief.mean)
-        picks, values = greedy.pick_by_q_ei(belief, self.best_f, normals, len(index), q, unique)
+        normals = sobol_normals(self.n_samples, len(belief) - len(index) + q, self.seed, belief.mean)
+        picks, values = greedy.pick_by_q_ei(
+            belief, self.best_f, normals, torch.zeros_like(index, dtype=torch.bool), q, unique
+        )
         return index[picks], values
 
 

@@ -8,6 +8,10 @@ from typer import Argument, Option
 from funnel_bo.cli.output import JsonFlag, check_outputs, print_json, print_table, say
 
 
+def _numbers(value: float | tuple[float, ...]) -> str:
+    return " ".join(f"{number:.4g}" for number in (value if isinstance(value, tuple) else [value]))
+
+
 def suggest(
     landings: Annotated[Path, Argument(help="A CSV file: descriptor columns, energy, and optionally source.")],
     q: Annotated[int, Option("-q", "--q", help="How many morphologies to suggest.")] = 8,
@@ -42,10 +46,10 @@ def suggest(
 
     given = {"length_scale": length_scale, "amplitude": amplitude, "noise": noise}
     model = fitted_model(seen.descriptors, seen.energies, metric, given)
-    used = {name: getattr(model, name) for name in given}
+    used = {name: getattr(model.hyperparameters, name) for name in given}
     say(
         f"{len(model):,} morphologies; "
-        + ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in used.items())
+        + ", ".join(f"{name.replace('_', ' ')} {_numbers(value)}" for name, value in used.items())
     )
     picks = suggest_next(model, q, policy, None if table is None else table.descriptors, seed)
 

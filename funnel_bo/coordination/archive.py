@@ -1,21 +1,13 @@
 """The exact record of a search: the lowest landing at each morphology."""
 
 import bisect
-from dataclasses import dataclass, replace
-from typing import Any
+from array import array
+from dataclasses import replace
 
 import numpy as np
 
-from funnel_bo.gp.duplicates import SAME_DESCRIPTOR, generic_direction
-
-
-@dataclass(frozen=True, eq=False)
-class Landing:
-    descriptor: np.ndarray  # read-only, as first told
-    energy: float  # the lowest told at this morphology
-    payload: Any  # what came with that energy
-    visits: int
-    estimate: float = 0.0  # the caller's own guess at that energy
+from funnel_bo.coordination.records import Landing
+from funnel_bo.gp.duplicates import generic_directions, same, tolerance
 
 
 class Archive:
@@ -23,30 +15,49 @@ class Archive:
 
     def __init__(self) -> None:
         self.landings: list[Landing] = []
-        self.energies: list[float] = []
-        self.estimates: list[float] = []
-        self._keys: list[np.ndarray] = []
+        self.keys: list[np.ndarray] = []  # their normalised descriptors
+        self.energies = array("d")
+        self.estimates = array("d")
+        self.has_estimates = False
+        self.lowest: int | None = None
         self._by_projection: list[tuple[float, int]] = []
-        self._direction = np.empty(0)
 
     def record(self, key: np.ndarray, landing: Landing) -> tuple[int, bool]:
         """File a landing under its normalised descriptor. Returns its index, and whether it is new or lower."""
-        if not self._keys:
-            self._direction = generic_direction(len(key))
-        projection = float(key @ self._direction)
-        margin = SAME_DESCRIPTOR + 1e-14 * float(np.abs(key).max())
+        projection = _projection(key)
+        margin = float(tolerance(key).max()) + 1e-14 * abs(projection)
         low, high = (bisect.bisect(self._by_projection, (projection + s * margin, -1)) for s in (-1, 1))
         for _, index in self._by_projection[low:high]:
-            if np.abs(self._keys[index] - key).max() <= SAME_DESCRIPTOR:
+            if same(key, self.keys[index]):
                 held = self.landings[index]
                 lower = landing.energy < held.energy
                 kept = landing if lower else held
                 self.landings[index] = replace(kept, descriptor=held.descriptor, visits=held.visits + landing.visits)
                 self.energies[index], self.estimates[index] = kept.energy, kept.estimate
+                self._note(index)
                 return index, lower
-        bisect.insort(self._by_projection, (projection, len(self.landings)))
-        self._keys.append(key)
+        return self.append(key, landing), True
+
+    def append(self, key: np.ndarray, landing: Landing) -> int:
+        """File a landing at a morphology that is taken to be new."""
+        index = len(self.landings)
+        landing.descriptor.flags.writeable = False
+        bisect.insort(self._by_projection, (_projection(key), index))
+        self.keys.append(key)
         self.landings.append(landing)
         self.energies.append(landing.energy)
         self.estimates.append(landing.estimate)
-        return len(self.landings) - 1, True
+        self._note(index)
+        return index
+
+    def _note(self, index: int) -> None:
+        self.has_estimates = self.has_estimates or self.estimates[index] != 0
+        if self.lowest is None or (self.energies[index], index) < (self.energies[self.lowest], self.lowest):
+            self.lowest = index
+
+    def descriptors(self, indices: list[int]) -> np.ndarray:
+        return np.array([self.landings[index].descriptor for index in indices])
+
+
+def _projection(key: np.ndarray) -> float:
+    return float(key @ generic_directions(len(key))[0])

@@ -16,17 +16,12 @@ from torch import Tensor
 from funnel_bo._support.tensors import as_float64, moved
 from funnel_bo.gp.conditioned import Conditioned
 from funnel_bo.gp.hyperparameters import NOISE_FLOOR
+from funnel_bo.gp.modules import PriorMean
 from funnel_bo.gp.posterior import Posterior
 from funnel_bo.gp.surrogate import Surrogate
 
-
-class FixedMean(Mean):
-    def __init__(self, constant: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("constant", constant)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.constant.expand(x.shape[:-1])
+_TRANSFORMS = ("input_transform", "outcome_transform")
+_MODULES = ("covar_module", "likelihood")
 
 
 class SnapshotGP(ExactGP, GPyTorchModel, FantasizeMixin):
@@ -34,6 +29,19 @@ class SnapshotGP(ExactGP, GPyTorchModel, FantasizeMixin):
     acquisitions call ``model(X)`` directly and would skip them."""
 
     _num_outputs = 1
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _TRANSFORMS and value is not None:
+            raise TypeError(
+                f"{name} cannot be set, because the model works in raw units; transform the data, or let "
+                "length_scale=None and amplitude=None fit their scales"
+            )
+        if name == "mean_module" or (name in _MODULES and name in self._modules):
+            raise TypeError(f"{name} cannot be replaced; set its values, or call set_prior_mean()")
+        super().__setattr__(name, value)
+
+    def set_prior_mean(self, mean: float | None) -> None:
+        raise TypeError("this model is read-only; set the prior mean on the model that it came from")
 
     def _beliefs(self) -> tuple[Posterior | Conditioned, Posterior]:
         """The posterior to query, and the snapshot of real observations beneath it."""
@@ -45,7 +53,7 @@ class SnapshotGP(ExactGP, GPyTorchModel, FantasizeMixin):
     @property
     def mean_module(self) -> Mean:
         # A new module each time, so that sample paths keep the mean they were drawn with.
-        return FixedMean(self._prior_mean().squeeze(-1))
+        return PriorMean(self._prior_mean().squeeze(-1).clone(), self.set_prior_mean)
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         """The prior, through the GPyTorch modules: this is what a marginal likelihood differentiates."""
@@ -72,7 +80,7 @@ class SnapshotGP(ExactGP, GPyTorchModel, FantasizeMixin):
     def _noise_var(noise: bool | Tensor | None, like: Tensor, root: Posterior) -> Tensor:
         if isinstance(noise, Tensor):
             return torch.broadcast_tensors(noise.squeeze(-1).to(like), like)[0]
-        return torch.full_like(like, root.hyperparameters.noise_var)
+        return torch.zeros_like(like) + root.hyperparameters.noise_var
 
     def posterior(
         self,
@@ -104,7 +112,7 @@ class SnapshotGP(ExactGP, GPyTorchModel, FantasizeMixin):
         if energies.shape[-1:] != X.shape[-2:-1]:
             raise ValueError(f"Y must have shape (..., {X.shape[-2]}, 1) to match X, got {list(Y.shape)}")
         least = (NOISE_FLOOR * root.hyperparameters.amplitude) ** 2
-        noise_var = self._noise_var(noise, X[..., 0].detach(), root).clamp_min(least)
+        noise_var = self._noise_var(noise, X[..., 0].detach(), root).clamp(min=least)
         return FantasyModel(self, Conditioned.on(belief, X, energies, noise_var), root, X, energies)
 
     def get_fantasy_model(self, inputs: Any, targets: Tensor, **kwargs: Any) -> "FantasyModel":
@@ -121,7 +129,8 @@ class FantasyModel(SnapshotGP):
         super().__init__(None, None, parent.likelihood)
         self.covar_module = parent.covar_module
         self._belief, self._root = belief, root
-        earlier = parent._blocks if isinstance(parent, FantasyModel) else [root.observations()]
+        seen = root.observations()
+        earlier = parent._blocks if isinstance(parent, FantasyModel) else [(seen.descriptors, seen.energies)]
         self._blocks: list[tuple[Tensor, Tensor]] = [*((x, y) for x, y in earlier if y.shape[-1]), (X, Y)]
         self.training = False
 

@@ -3,48 +3,53 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import torch
-from gpytorch.constraints import Positive
-from gpytorch.kernels import ScaleKernel
-from gpytorch.likelihoods import GaussianLikelihood
+from botorch.optim.fit import fit_gpytorch_mll_scipy
+from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch import Tensor
 
 from funnel_bo._support import checks
 from funnel_bo._support.tensors import CPU, Device, as_float64, bookkeeping
 from funnel_bo.gp.botorch_face import SnapshotGP
 from funnel_bo.gp.factor import padded
-from funnel_bo.gp.hyperparameters import Hyperparameters
+from funnel_bo.gp.fitting import Method
+from funnel_bo.gp.hyperparameters import NAMES, Hyperparameters
 from funnel_bo.gp.kernels import KERNELS
+from funnel_bo.gp.modules import new_kernel, new_likelihood
+from funnel_bo.gp.observations import REPEATS, TALLY, Observations
 from funnel_bo.gp.posterior import Posterior
+from funnel_bo.gp.schedule import Schedule
 from funnel_bo.gp.surrogate import Surrogate
 
-_STATE_KEYS = ("observed_descriptors", "observed_energies", "fixed_prior_mean")
-
-
-def _logarithmic() -> Positive:
-    # Log parameters make fit_gpytorch_mll's steps independent of the energy unit.
-    return Positive(transform=torch.exp, inv_transform=torch.log)
+_PARAMETER_KEYS = (
+    "covar_module.base_kernel.raw_lengthscale",
+    "covar_module.raw_outputscale",
+    "likelihood.noise_covar.raw_noise",
+)
 
 
 class GrowingGP(Surrogate, SnapshotGP):
-    def __init__(self, metric: str, settings: Hyperparameters, device: Device | None) -> None:
+    # BoTorch's tools build a model from data and then load another's state, to take only its hyperparameters.
+    _loads_observations = True
+
+    def __init__(self, metric: str, repeats: str, device: Device | None) -> None:
         kernel = KERNELS[checks.one_of("metric", metric, KERNELS)]
         with CPU, bookkeeping():
-            super().__init__(None, None, GaussianLikelihood(noise_constraint=_logarithmic()))
-            base = kernel(lengthscale_constraint=_logarithmic())
-            self.covar_module = ScaleKernel(base, outputscale_constraint=_logarithmic())
-            self._start(metric, settings, (), device)
+            super().__init__(None, None, new_likelihood())
+            self.covar_module = new_kernel(kernel)
+            self._start(metric, repeats, (), device)
             for module in self.children():
                 module.to(self.device, torch.float64)
         # Direct references: going through the modules' attributes would add a tenth to a small prediction.
         self._raw = (
-            (base._parameters, "raw_lengthscale"),
+            (self.covar_module.base_kernel._parameters, "raw_lengthscale"),
             (self.covar_module._parameters, "raw_outputscale"),
             (self.likelihood.noise_covar._parameters, "raw_noise"),
         )
-        self._adopt(settings)
+        self._adopt(self._posterior.hyperparameters)
         self.eval()
 
     def _beliefs(self) -> tuple[Posterior, Posterior]:
@@ -62,39 +67,73 @@ class GrowingGP(Surrogate, SnapshotGP):
             posterior = self.snapshot()
         return posterior.prior_mean
 
+    def _install(self, posterior: Posterior, version: int) -> None:
+        if posterior.tallies is not self._posterior.tallies:
+            self.likelihood.noise_covar.tallies = posterior.observations().tallies
+        super()._install(posterior, version)
+
     # Hyperparameters live twice: as exact floats, and as the parameters that optimisers change.
 
     def _fingerprint(self) -> list[Any]:
         """Values on the CPU. Elsewhere reading them would wait, so identity and edit count stand in."""
         raw = [owner[name] for owner, name in self._raw]
-        return [p.item() if p.is_cpu else (p.data_ptr(), p._version) for p in raw]
+        return [p.tolist() if p.is_cpu else (p.data_ptr(), p._version) for p in raw]
 
     @property
-    def hyperparameters(self) -> Hyperparameters:
+    def hyperparameters(self) -> Any:
         if self._fingerprint() != self._seen:
             self._read_parameters()
         return self._settings
 
-    def _adopt(self, settings: Hyperparameters) -> None:
-        self._written = [math.log(v) for v in (settings.length_scale, settings.amplitude**2, settings.noise_var)]
-        for (owner, name), value in zip(self._raw, self._written, strict=True):
-            owner[name].data.fill_(value)
+    def _adopt(self, settings: Any) -> None:
+        lengths = settings.length_scale if isinstance(settings.length_scale, tuple) else [settings.length_scale]
+        values = (lengths, [settings.amplitude**2], [settings.noise_var])
+        self._written = [[math.log(number) for number in numbers] for numbers in values]
+        self._resize_length_scale(len(lengths))
+        for (owner, name), logs in zip(self._raw, self._written, strict=True):
+            owner[name].data.copy_(owner[name].new_tensor(logs).view_as(owner[name]))
         self._settings = settings
         self._seen = self._fingerprint()
 
+    def _resize_length_scale(self, count: int) -> None:
+        owner, name = self._raw[0]
+        if owner[name].numel() != count:
+            with bookkeeping():
+                owner[name] = torch.nn.Parameter(owner[name].new_zeros(1, count), owner[name].requires_grad)
+
     def _read_parameters(self) -> None:
+        """What was written into the parameters from outside counts as given."""
         with self._lock:
-            values = [owner[name].item() for owner, name in self._raw]
-            fields = zip(("length_scale", "amplitude", "noise"), (1, 0.5, 0.5), strict=True)
-            changes: dict[str, Any] = {
-                name: math.exp(power * new)
-                for (name, power), new, old in zip(fields, values, self._written, strict=True)
-                if new != old
-            }
+            values = [owner[name].flatten().tolist() for owner, name in self._raw]
+            changes: dict[str, Any] = {}
+            for name, power, new, old in zip(NAMES, (1, 0.5, 0.5), values, self._written, strict=True):
+                if new != old:
+                    changes[name] = [math.exp(power * log) for log in new] if new[1:] else math.exp(power * new[0])
             if changes:
                 self._settings = replace(self._settings, **changes)
                 self._version += 1
+            for name in changes:
+                self._schedule = self._schedule.with_free(name, False)
             self._written, self._seen = values, self._fingerprint()
+
+    def custom_fit(
+        self,
+        mll: Any,
+        closure: Any = None,
+        closure_kwargs: dict[str, Any] | None = None,
+        optimizer: Callable[..., Any] | None = None,
+        optimizer_kwargs: dict[str, Any] | None = None,
+        **ignored: Any,
+    ) -> Any:
+        """What ``fit_gpytorch_mll`` calls. Our own fit does not depend on the units; an objective, an optimiser or
+        priors of the caller's take over from where it ends."""
+        kept = [name for name, (owner, key) in zip(NAMES, self._raw, strict=True) if not owner[key].requires_grad]
+        is_one_given_length = self.hyperparameters.n_lengths == 1 and not self._schedule.free[0, 0]
+        self._fit_now(kept, Method(plain=is_one_given_length))
+        if closure or optimizer or type(mll) is not ExactMarginalLogLikelihood or any(mll.named_priors()):
+            objective = closure and partial(closure, **(closure_kwargs or {}))
+            (optimizer or fit_gpytorch_mll_scipy)(mll.train(), closure=objective, **(optimizer_kwargs or {}))
+        return mll.eval()
 
     def train(self, mode: bool = True) -> Self:
         if self.training and not mode:
@@ -117,7 +156,7 @@ class GrowingGP(Surrogate, SnapshotGP):
 
     @property
     def train_inputs(self) -> tuple[Tensor]:
-        return (self._posterior.observations()[0].clone(),)
+        return (self._posterior.observations().descriptors.clone(),)
 
     @train_inputs.setter
     def train_inputs(self, value: Any) -> None:
@@ -126,7 +165,7 @@ class GrowingGP(Surrogate, SnapshotGP):
 
     @property
     def train_targets(self) -> Tensor:
-        return self._posterior.observations()[1]
+        return self._posterior.observations().energies
 
     @train_targets.setter
     def train_targets(self, value: Any) -> None:
@@ -134,9 +173,10 @@ class GrowingGP(Surrogate, SnapshotGP):
             self.set_train_data(targets=value)
 
     def set_train_data(self, inputs: Any = None, targets: Any = None, strict: bool = True) -> None:
-        """Replace the observations. If the old descriptors lead the new ones, their factor is kept."""
+        """Replace the observations. If the old ones lead the new, their factor is kept."""
         with self._lock, bookkeeping():
-            held, held_energies = self._posterior.observations()
+            seen = self._posterior.observations()
+            held, held_energies = seen.descriptors, seen.energies
             if isinstance(inputs, tuple) and len(inputs) == 1:
                 inputs = inputs[0]
             x = held if inputs is None else as_float64("inputs", inputs)
@@ -146,34 +186,79 @@ class GrowingGP(Surrogate, SnapshotGP):
                 raise ValueError(f"inputs and targets need shapes {wanted}; got {list(x.shape)}, {list(y.shape)}")
             x, y = self._incoming(x, y)
             n = len(held)
-            if not (n and torch.equal(x[:n], held) and y[:n].isfinite().all()):
-                self._replace_observations(x, y)
-                return
-            posterior = self.snapshot()
-            relabelled = posterior
-            if not torch.equal(y[:n], held_energies):
-                relabelled = replace(posterior, energies=padded(y[:n].clone(), posterior.factor.capacity))
-            grown = relabelled.observe(x[n:], y[n:])
-            self._publish(grown.reweighted() if grown is relabelled is not posterior else grown)
+            if n and seen.tallies is None and torch.equal(x[:n], held) and y[:n].isfinite().all():
+                if torch.equal(y[:n], held_energies):
+                    self._observe(x[n:], y[n:])
+                    return
+                if not self._schedule.free.any():
+                    posterior = self.snapshot()
+                    relabelled = replace(posterior, energies=padded(y[:n].clone(), posterior.factor.capacity))
+                    self._publish(relabelled.reweighted().observe(x[n:], y[n:]))
+                    return
+            settings = self.hyperparameters
+            if self._schedule.free[0, 0]:  # the width may change
+                settings = replace(settings, length_scale=Hyperparameters().length_scale)
+            empty = self._posterior.rebuilt(seen.sliced(slice(0)), settings)
+            if len(x):
+                self._check_width(x, empty)
+            filled = empty.observe(x, y)
+            self._schedule = self._schedule.restarted()
+            self._publish(self._kept_fitted(filled, filled.changes))
 
     # A state dict carries the observations as well, as tensors, which BoTorch's rollbacks need.
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        fixed = self._settings.prior_mean
-        energies = self.train_targets
-        values = (self.train_inputs[0], energies, energies.new_full((), math.nan if fixed is None else fixed))
-        destination.update({prefix + key: value for key, value in zip(_STATE_KEYS, values, strict=True)})
-        destination[f"{prefix}metric_{self.metric}"] = energies.new_ones(())
+        contents = self._contents()
+        seen, schedule = contents.seen.members(0), contents.schedule
+        counters = [*schedule.free[0], schedule.changes[0], schedule.next_sites[0], schedule.next_changes[0]]
+        values = {
+            "observed_descriptors": seen.descriptors.clone(),
+            "observed_energies": seen.energies,
+            "observed_tallies": seen.energies.new_zeros(0, len(TALLY))
+            if seen.tallies is None
+            else seen.tallies.clone(),
+            "fixed_prior_mean": contents.settings.prior_mean.reshape(()),
+            "fitting_schedule": seen.energies.new_tensor([float(counter) for counter in counters]),
+            f"metric_{self.metric}": seen.energies.new_ones(()),
+            f"repeats_{self.repeats}": seen.energies.new_ones(()),
+        }
+        destination.update({prefix + key: value for key, value in values.items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        for metric in KERNELS:
-            if state_dict.pop(f"{prefix}metric_{metric}", None) is not None and metric != self.metric:
-                raise ValueError(f"the state is from a {metric} model, but this one is {self.metric}")
-        if all(prefix + key in state_dict for key in _STATE_KEYS):
-            descriptors, energies, fixed = (state_dict.pop(prefix + key) for key in _STATE_KEYS)
-            self.set_prior_mean(None if fixed.isnan() else fixed.item())
-            self.set_train_data(descriptors, energies, strict=False)
+        for kind, options, own in (("metric", KERNELS, self.metric), ("repeats", REPEATS, self.repeats)):
+            for option in options:
+                if state_dict.pop(f"{prefix}{kind}_{option}", None) is not None and option != own:
+                    raise ValueError(f"the state is from a model with {kind}={option!r}, but this one has {own!r}")
+        keys = ("observed_descriptors", "observed_energies", "observed_tallies", "fixed_prior_mean", "fitting_schedule")
+        descriptors, energies, tallies, fixed, counters = (state_dict.pop(prefix + key, None) for key in keys)
+        with self._lock, bookkeeping():
+            if descriptors is not None and energies is not None and self._loads_observations:
+                self._load_observations(descriptors, energies, tallies)
+            if fixed is not None:
+                self.set_prior_mean(None if fixed.isnan() else fixed.item())
+            # The parameters are taken here, ahead of their modules, or they would later count as set by hand.
+            for (owner, name), key in zip(self._raw, _PARAMETER_KEYS, strict=True):
+                if (value := state_dict.get(prefix + key)) is not None:
+                    if name == "raw_lengthscale":
+                        self._resize_length_scale(value.numel())
+                    owner[name].data.copy_(value)
+            self._read_parameters()
+            self._schedule = Schedule.start(1, ())
+            if counters is not None:
+                row = counters.cpu().numpy()[None]
+                self._schedule = Schedule(row[:, :3].astype(bool), row[:, 3], row[:, 4], row[:, 5])
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def _load_observations(self, descriptors: Tensor, energies: Tensor, tallies: Tensor | None) -> None:
+        tallies = tallies if tallies is not None and len(tallies) else None
+        seen = Observations(descriptors.double(), energies.double(), tallies).to(self.device)
+        held = self._posterior.observations()
+        is_held = torch.equal(seen.descriptors, held.descriptors) and torch.equal(seen.energies, held.energies)
+        if not is_held or tallies is not None or held.tallies is not None:
+            settings = self.hyperparameters
+            if settings.n_lengths not in (1, descriptors.shape[-1]):
+                settings = replace(settings, length_scale=Hyperparameters().length_scale)
+            self._publish(self._posterior.rebuilt(seen, settings))
 
     def load_state_dict(
         self,

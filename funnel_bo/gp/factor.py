@@ -15,6 +15,12 @@ def padded(rows: Tensor, capacity: int, axis: int = -1) -> Tensor:
     return pad(rows, (0, extra) if axis == -1 else (0, 0, 0, extra)) if extra else rows
 
 
+def with_members(rows: Tensor, index: Tensor, others: Tensor, axis: int = -1) -> Tensor:
+    """A batch's per-site ``rows`` with those of the models ``index`` replaced, padded to fit."""
+    capacity = max(rows.shape[axis], others.shape[axis])
+    return padded(rows, capacity, axis).index_copy(0, index, padded(others, capacity, axis))
+
+
 @dataclass(frozen=True)
 class Factor:
     """L with L L^T = K, in a buffer with spare rows. Leading axes are independent models.
@@ -79,6 +85,33 @@ class Factor:
         tables = self.tables if lower is self.lower else []
         return Factor(lower, live, padded(self.inverse_diagonal, capacity) + gain, tables=tables)
 
+    def with_diagonal_changed(self, slots: Tensor, change: Tensor) -> "Factor":
+        """Add ``(..., 1)`` ``change`` to K's diagonal at ``(..., 1)`` ``slots``, in O(n^2).
+
+        With v = L^-1 e, the new factor is L M, where M M^T = I + change v v^T has a closed form in the running
+        totals t of 1 + change v^2: M_jj = sqrt(t_j / t_(j-1)), and M_ij = change v_i v_j / sqrt(t_j t_(j-1)) below.
+        """
+        v = self.whiten(torch.zeros_like(self.live).scatter_(-1, slots, 1.0).unsqueeze(-2))
+        change = change.unsqueeze(-1)
+        totals = 1 + change * v.square().cumsum(-1)
+        before = pad(totals[..., :-1], (1, 0), value=1.0)
+        later = pad((self.lower * v).flip(-1).cumsum_(-1).flip(-1)[..., 1:], (0, 1))
+        lower = later.mul_(change * v / (totals * before).sqrt()).addcmul_(self.lower, (totals / before).sqrt())
+        loss = change * self.solve_transposed(v).square() / totals[..., -1:]  # Sherman and Morrison
+        return Factor(lower, self.live, self.inverse_diagonal - loss.squeeze(-2))
+
+    def members(self, index: slice | Tensor) -> "Factor":
+        """Some models of a batch. A slice shares the buffer, and so has no right to write in it."""
+        return Factor(self.lower[index], self.live[index], self.inverse_diagonal[index], [])
+
+    def with_members(self, index: Tensor, others: "Factor") -> "Factor":
+        capacity = max(self.capacity, others.capacity)
+        return Factor(
+            _enlarged(self.lower, capacity).index_copy_(0, index, _enlarged(others.lower, capacity)),
+            with_members(self.live, index, others.live),
+            with_members(self.inverse_diagonal, index, others.inverse_diagonal),
+        )
+
     def _writable_buffer(self, needed: int) -> Tensor:
         old = self.capacity
         if needed <= old:
@@ -88,7 +121,12 @@ class Factor:
                 return self.lower.clone()
             return self.lower
         # Spare rows cost time in every solve, and copies cost time in appends: about 2% balances them.
-        capacity = (needed + needed // 64 + 15) // 16 * 16
-        lower = pad(self.lower, (0, capacity - old, 0, capacity - old))
-        lower.diagonal(dim1=-2, dim2=-1)[..., old:] = 1
-        return lower
+        return _enlarged(self.lower, (needed + needed // 64 + 15) // 16 * 16)
+
+
+def _enlarged(lower: Tensor, capacity: int) -> Tensor:
+    """A copy, with rows of the identity added."""
+    old = lower.shape[-1]
+    lower = pad(lower, (0, capacity - old, 0, capacity - old))
+    lower.diagonal(dim1=-2, dim2=-1)[..., old:] = 1
+    return lower

@@ -1,13 +1,14 @@
 """The two kernels. Each is exp(-|u - v|^2 / (2 l^2)) in its own embedding u of the descriptor."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from botorch.sampling.pathwise.features.generators import GenKernelFeatures
 from botorch.sampling.pathwise.features.maps import KernelFeatureMap
 from botorch.sampling.pathwise.utils import SineCosineTransform, TensorTransform
 from botorch.utils.sampling import draw_sobol_normal_samples
+from gpytorch import Module
 from gpytorch.kernels import Kernel
 from torch import Tensor
 from torch.nn.functional import pad
@@ -16,6 +17,7 @@ from torch.nn.functional import pad
 COORDINATE_SCALE = math.sqrt(0.5 / math.log(2))
 # The expansion |a|^2 - 2ab + |b|^2 errs by eps |a|^2. Beyond this |a|^2, take differences instead.
 WIDE_SQUARED_RADIUS = 2e3
+_MOST_PAIRS = 2**30  # in one call: CUDA's cdist fails at 2^31
 # A share this far below zero is rounding (float32's included), not a negative count.
 _ROUNDING = 1e-6
 _FACE_SLOPE = 10.0  # of the square root's secant from 0 to a share of 1%
@@ -27,17 +29,32 @@ def lifted(coordinates: Tensor) -> Tensor:
     return torch.cat([pad(2 * coordinates, (0, 1), value=-1.0), -squared], -1)
 
 
+def _distances(a: Tensor, b: Tensor) -> Tensor:
+    pairs_per_row = math.prod(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])) * b.shape[-2]
+    parts = a.split(max(_MOST_PAIRS // max(pairs_per_row, 1), 1), -2)
+    distances = [torch.cdist(part, b, compute_mode="donot_use_mm_for_euclid_dist") for part in parts]
+    return distances[0] if len(parts) == 1 else torch.cat(distances, -2)
+
+
 def correlation(coordinates: Tensor, others_lifted: Tensor, wide: bool) -> Tensor:
     """2^-|a - b|^2 between ``(..., m, d)`` coordinates and ``(..., n, d + 2)`` lifted ones."""
     if wide:
-        others = 0.5 * others_lifted[..., :-2]
-        distance = torch.cdist(coordinates, others, compute_mode="donot_use_mm_for_euclid_dist")
-        return distance.square().neg_().exp2_()
+        return _distances(coordinates, 0.5 * others_lifted[..., :-2]).square().neg_().exp2_()
     squared = coordinates.square().sum(-1, keepdim=True)
     return (torch.cat([coordinates, squared, torch.ones_like(squared)], -1) @ others_lifted.mT).exp2_()
 
 
-class DescriptorKernel(Kernel):
+class CountsEdits(Module):
+    """GPyTorch's setters write through ``.data``, which no counter sees. Off the CPU, counters are all we read."""
+
+    def initialize(self, **values: Any) -> Self:
+        super().initialize(**values)
+        for parameter in self.parameters(recurse=False):
+            torch.autograd.graph.increment_version(parameter)
+        return self
+
+
+class DescriptorKernel(CountsEdits, Kernel):
     """A unit-amplitude Gaussian kernel on an embedding of the descriptor.
 
     It is not an ``RBFKernel``: BoTorch would then draw pathwise features without the embedding.
@@ -45,6 +62,7 @@ class DescriptorKernel(Kernel):
 
     has_lengthscale = True
     metric: ClassVar[str]
+    has_one_unit: ClassVar[bool] = False  # whether the embedding's dimensions can be compared as they are
 
     @staticmethod
     def normalise(descriptors: Tensor) -> Tensor:
@@ -91,6 +109,7 @@ class HellingerKernel(DescriptorKernel):
     """k = exp(-H^2 / l^2), H^2 = sum((sqrt p - sqrt q)^2) / 2, on descriptors normalised to sum 1."""
 
     metric = "hellinger"
+    has_one_unit = True
 
     @staticmethod
     def normalise(descriptors: Tensor) -> Tensor:

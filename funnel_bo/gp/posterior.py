@@ -6,15 +6,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from funnel_bo.gp.duplicates import merge_duplicates
-from funnel_bo.gp.factor import Factor, padded
-from funnel_bo.gp.hyperparameters import Hyperparameters
+from funnel_bo.gp.duplicates import find_sites
+from funnel_bo.gp.factor import Factor, padded, with_members
+from funnel_bo.gp.hyperparameters import NOISE_FLOOR, AnyHyperparameters, Hyperparameters
 from funnel_bo.gp.kernels import COORDINATE_SCALE, WIDE_SQUARED_RADIUS, DescriptorKernel, correlation, lifted
+from funnel_bo.gp.observations import Observations, add_up, keep_lowest, single_tallies, site_energies, site_variances
 from funnel_bo.gp.projection import LEAST_VARIANCE_SHARE, Projection
 from funnel_bo.gp.remembered import RememberedTable, is_worth_remembering
 
 MAX_OBSERVATIONS = 20_000
 _APPEND_ROWS = 512
+# Factorising again costs about as much as changing the noise of one site in this many.
+_SITES_PER_UPDATE = 128
 # Kernel entries per chunk of queries: small enough for a CPU's cache, large enough to fill a GPU.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**18, 2**26
 _LEAST_CHUNK_ROWS = 512
@@ -28,10 +31,14 @@ class Posterior:
     """
 
     kernel: type[DescriptorKernel]
-    hyperparameters: Hyperparameters
+    repeats: str
+    hyperparameters: AnyHyperparameters
+    scale: float | Tensor  # from the kernel's embedding to coordinates
     descriptors: Tensor  # (..., capacity, d), as observed; d is 0 until the first observation
     energies: Tensor  # (..., capacity)
+    tallies: Tensor | None  # (..., capacity, 6); see `Observations`
     counts: Tensor  # (...)
+    changes: Tensor  # (...); rises by one for each site that `observe` adds or alters
     size: int  # the largest count
     origin: Tensor  # (d,); coordinates are taken from here, which keeps them small
     sites: Tensor  # (..., capacity, d + 2), lifted coordinates
@@ -46,24 +53,30 @@ class Posterior:
     @staticmethod
     def empty(
         kernel: type[DescriptorKernel],
-        hyperparameters: Hyperparameters,
+        repeats: str,
+        hyperparameters: AnyHyperparameters,
         batch_shape: tuple[int, ...],
         device: torch.device,
         width: int = 0,
     ) -> "Posterior":
         none = torch.zeros(*batch_shape, 0, dtype=torch.float64, device=device)
+        counts = none.new_zeros(batch_shape, dtype=torch.long)
         return Posterior(
             kernel=kernel,
+            repeats=repeats,
             hyperparameters=hyperparameters,
+            scale=COORDINATE_SCALE / hyperparameters.lengths(device),
             descriptors=none.new_zeros(*none.shape, width),
             energies=none,
-            counts=none.new_zeros(batch_shape, dtype=torch.long),
+            tallies=None,
+            counts=counts,
+            changes=counts,
             size=0,
             origin=none.new_zeros(width),
             sites=none.new_zeros(*none.shape, width + 2),
             wide=True,
             factor=Factor.empty(none),
-            prior_mean=none.new_full((*batch_shape, 1), hyperparameters.prior_mean or 0.0),
+            prior_mean=hyperparameters.mean_given(none.new_zeros(*batch_shape, 1)),
             incumbent=none.new_full((*batch_shape, 1), math.inf),
             whitened_residuals=none,
             alpha=none,
@@ -78,113 +91,214 @@ class Posterior:
         return self.descriptors.shape[-1]
 
     def cleared(self, width: int = 0) -> "Posterior":
-        return Posterior.empty(self.kernel, self.hyperparameters, self.counts.shape, self.device, width)
+        return Posterior.empty(self.kernel, self.repeats, self.hyperparameters, self.counts.shape, self.device, width)
+
+    def observations(self) -> Observations:
+        energies = self.energies.where(self.factor.live.bool(), math.nan)
+        tallies = None if self.tallies is None else self.tallies[..., : self.size, :]
+        return Observations(self.descriptors[..., : self.size, :], energies[..., : self.size], tallies)
+
+    def noise_shares(self, tallies: Tensor | None) -> float | Tensor:
+        """The noise variance of each site over the prior's variance."""
+        settings = self.hyperparameters
+        if tallies is None:
+            return settings.noise_share
+        return (site_variances(tallies, settings.noise_var) / settings.amplitude**2).clamp_min(NOISE_FLOOR**2)
 
     # Changing the observations
 
-    def observe(self, descriptors: Tensor, energies: Tensor) -> "Posterior":
-        """Take in ``(..., k, d)`` descriptors and ``(..., k)`` energies; ``self`` if nothing changes."""
+    def observe(self, descriptors: Tensor, energies: Tensor, noise: Tensor | None = None) -> "Posterior":
+        """Take in ``(..., k, d)`` descriptors with ``(..., k)`` energies and noise; ``self`` if nothing changes."""
         posterior = self
         for start in range(0, energies.shape[-1], _APPEND_ROWS):
             rows = slice(start, start + _APPEND_ROWS)
-            posterior = posterior._absorb(descriptors[..., rows, :], energies[..., rows])
+            known = None if noise is None else noise[..., rows]
+            posterior = posterior._absorb(descriptors[..., rows, :], energies[..., rows], known)
         return self if posterior is self else posterior.reweighted()
 
-    def _absorb(self, descriptors: Tensor, energies: Tensor) -> "Posterior":
+    def _started(self, descriptors: Tensor, usable: Tensor) -> "Posterior":
+        """No sites yet, and the origin amid these rows."""
+        embedded = self.kernel.embed(descriptors).where(usable.unsqueeze(-1), 0.0)
+        origin = embedded.flatten(0, -2).sum(0) / usable.sum().clamp_min(1)
+        return replace(self.cleared(descriptors.shape[-1]), origin=origin, wide=False)
+
+    def _merged(self, energies: Tensor, noise: Tensor | None, sites: Tensor, repeated: Tensor) -> Observations:
+        """The energies and tallies of the held rows and then the new ones, with repeats folded into their sites."""
+        joined, tallies = torch.cat([self.energies, energies], -1), None
+        if self.tallies is not None or noise is not None or self.repeats == "mean":
+            tallies = torch.cat([self._all_tallies(), single_tallies(energies, noise)], -2)
+        if tallies is None or self.repeats == "lowest":
+            return Observations(self.descriptors, *keep_lowest(joined, tallies, sites))
+        tallies = add_up(tallies, sites, repeated)
+        return Observations(self.descriptors, site_energies(tallies, self.hyperparameters.noise_var), tallies)
+
+    def _all_tallies(self) -> Tensor:
+        return single_tallies(self.energies) if self.tallies is None else self.tallies
+
+    def _absorb(self, descriptors: Tensor, energies: Tensor, noise: Tensor | None) -> "Posterior":
         usable = descriptors.isfinite().all(-1) & energies.isfinite()
         descriptors = torch.where(usable.unsqueeze(-1), descriptors, 1.0)
-        base = self
-        if self.size == 0:
-            embedded = self.kernel.embed(descriptors) * usable.unsqueeze(-1)
-            origin = embedded.flatten(0, -2).sum(0) / usable.sum().clamp_min(1)
-            base = replace(self.cleared(descriptors.shape[-1]), origin=origin, wide=False)
+        base = self if self.size else self._started(descriptors, usable)
+        n_held, n_new = base.factor.capacity, energies.shape[-1]
         held, new = (self.kernel.normalise(rows) for rows in (base.descriptors, descriptors))
-        lowered, energies, fresh = merge_duplicates(held, base.energies, base.factor.live, new, energies, usable)
+        sites = find_sites(held, base.factor.live.bool(), new, usable)
+        repeated = sites != torch.arange(n_held, n_held + n_new, device=self.device)
+        fresh = usable & ~repeated
+        merged = base._merged(energies.where(usable, 0.0), noise, sites, repeated)
+        held_energies, energies = merged.energies.split([n_held, n_new], -1)
+        held_tallies, tallies = (None, None) if merged.tallies is None else merged.tallies.split([n_held, n_new], -2)
+        altered = held_energies != base.energies
+        if held_tallies is not None:
+            altered |= (held_tallies != base._all_tallies()).any(-1)
+
         coordinates = base.coordinates(descriptors)
-        gained = fresh.sum(-1)
+        gained, n_altered = fresh.sum(-1), altered.sum(-1)
         facts = [
             gained.max(),
             (base.counts + gained).max(),
-            (lowered < base.energies).any(),
+            n_altered.max(),
             (fresh & (coordinates.square().sum(-1) > WIDE_SQUARED_RADIUS)).any(),
             self.kernel.refused(descriptors).any(),
         ]
-        added, size, any_lowered, wide, any_refused = torch.stack(facts).tolist()  # the one wait
+        added, size, most_altered, wide, any_refused = torch.stack(facts).tolist()  # the one wait
         if any_refused:
             self.kernel.check(descriptors)
-        if not added:
-            return replace(self, energies=lowered) if any_lowered else self
         if size > MAX_OBSERVATIONS:
             raise ValueError(too_many_observations(size))
-
-        if energies.shape[-1] > 1:
+        if not (added or most_altered):
+            return self
+        changes = base.changes + gained + n_altered
+        if most_altered or held_tallies is not None:
+            base = base._relabelled(held_energies, held_tallies, altered, most_altered)
+        base = replace(base, changes=changes, wide=base.wide or bool(wide))
+        if not added:
+            return base
+        rows = Observations(descriptors, energies, tallies)
+        if n_new > 1:
             order = torch.argsort(~fresh, dim=-1, stable=True)[..., :added]
-            energies, fresh = energies.gather(-1, order), fresh.gather(-1, order)
-            descriptors, coordinates = (
-                rows.take_along_dim(order.unsqueeze(-1), -2) for rows in (descriptors, coordinates)
-            )
-        base = replace(base, energies=lowered, wide=base.wide or bool(wide))
-        return base._append(descriptors, coordinates, energies, fresh, size)
+            rows, fresh = rows.take(order), fresh.gather(-1, order)
+            coordinates = coordinates.take_along_dim(order.unsqueeze(-1), -2)
+        return base._append(rows, coordinates, fresh, size)
 
-    def _append(
-        self, descriptors: Tensor, coordinates: Tensor, energies: Tensor, fresh: Tensor, size: int
-    ) -> "Posterior":
-        added = energies.shape[-1]
+    def _relabelled(self, energies: Tensor, tallies: Tensor | None, altered: Tensor, most_altered: int) -> "Posterior":
+        """The same sites with other energies, and perhaps other noise."""
+        changed = replace(self, energies=energies, tallies=tallies)
+        if tallies is None or not most_altered:
+            return changed
+        if most_altered > 1 + self.size // _SITES_PER_UPDATE:
+            return changed.rebuilt(changed.observations(), origin=self.origin)
+        factor = self.factor
+        differences = (self.noise_shares(tallies) - self.noise_shares(self._all_tallies())) * altered
+        for slots in differences.abs().topk(most_altered).indices.split(1, -1):
+            factor = factor.with_diagonal_changed(slots, differences.gather(-1, slots))
+        return replace(changed, factor=factor)
+
+    def _append(self, rows: Observations, coordinates: Tensor, fresh: Tensor, size: int) -> "Posterior":
+        added = fresh.shape[-1]
         slots = self.counts.unsqueeze(-1) + torch.arange(added, device=self.device)
-        coordinates = coordinates * fresh.unsqueeze(-1)
+        coordinates = coordinates.where(fresh.unsqueeze(-1), 0.0)
         sites = lifted(coordinates)
         block = correlation(coordinates, sites, self.wide)
-        block.diagonal(dim1=-2, dim2=-1).fill_(1 + self.hyperparameters.noise_share)
+        block.diagonal(dim1=-2, dim2=-1)[...] = 1 + self.noise_shares(rows.tallies)
         cross = correlation(coordinates, self.sites, self.wide)
         factor = self.factor.extended(cross, block, slots, fresh.double(), self.size + added)
 
         def with_rows(table: Tensor, rows: Tensor) -> Tensor:
             return padded(table, factor.capacity, -2).scatter(-2, slots.unsqueeze(-1).expand_as(rows), rows)
 
+        tallies = None
+        if rows.tallies is not None:
+            tallies = with_rows(self._all_tallies(), rows.tallies.where(fresh.unsqueeze(-1), 0.0))
         return replace(
             self,
-            descriptors=with_rows(self.descriptors, descriptors),
+            descriptors=with_rows(self.descriptors, rows.descriptors),
             sites=with_rows(self.sites, sites),
-            energies=padded(self.energies, factor.capacity).scatter(-1, slots, energies.where(fresh, 0.0)),
+            energies=padded(self.energies, factor.capacity).scatter(-1, slots, rows.energies.where(fresh, 0.0)),
+            tallies=tallies,
             counts=self.counts + fresh.sum(-1),
             size=size,
             factor=factor,
         )
 
+    def rebuilt(
+        self, seen: Observations, hyperparameters: AnyHyperparameters | None = None, origin: Tensor | None = None
+    ) -> "Posterior":
+        """The posterior of these sites alone, which are taken to be distinct. It has their device and batch shape."""
+        settings, live = hyperparameters or self.hyperparameters, seen.energies.isfinite()
+        posterior = Posterior.empty(self.kernel, self.repeats, settings, live.shape[:-1], live.device)
+        if not live.shape[-1]:
+            return posterior
+        posterior = posterior._started(seen.descriptors, live)
+        posterior = posterior if origin is None else replace(posterior, origin=origin)
+        if seen.tallies is not None:
+            seen = replace(seen, energies=site_energies(seen.tallies, settings.noise_var).where(live, math.nan))
+        return posterior.appended(seen)
+
+    def appended(self, seen: Observations) -> "Posterior":
+        """With more sites, which are taken to be new."""
+        live, coordinates = seen.energies.isfinite(), self.coordinates(seen.descriptors)
+        is_far = live & (coordinates.square().sum(-1) > WIDE_SQUARED_RADIUS)
+        added, wide = torch.stack([live.sum(-1).max(), is_far.any()]).tolist()
+        posterior = replace(self, wide=self.wide or bool(wide))
+        for start in range(0, added, _APPEND_ROWS):
+            rows = slice(start, min(start + _APPEND_ROWS, added))
+            size = self.size + rows.stop
+            posterior = posterior._append(seen.sliced(rows), coordinates[..., rows, :], live[..., rows], size)
+        return posterior.reweighted()
+
     def reweighted(self) -> "Posterior":
         """Bring what depends on the energies and the prior mean up to date, in O(n^2)."""
         if self.size == 0:
             return self.cleared()
-        live, fixed = self.factor.live, self.hyperparameters.prior_mean
-        if fixed is None:
-            prior_mean = (self.energies.sum(-1) / self.counts.clamp_min(1)).unsqueeze(-1)
-        else:
-            prior_mean = torch.full_like(self.prior_mean, fixed)
+        prior_mean = self.hyperparameters.mean_given((self.energies.sum(-1) / self.counts.clamp_min(1)).unsqueeze(-1))
         whitened = self.factor.whiten((self.energies - prior_mean).unsqueeze(-2))
         return replace(
             self,
             prior_mean=prior_mean,
-            incumbent=self.energies.where(live.bool(), math.inf).amin(-1, keepdim=True),
+            incumbent=self.energies.where(self.factor.live.bool(), math.inf).amin(-1, keepdim=True),
             whitened_residuals=whitened.squeeze(-2),
             alpha=self.factor.solve_transposed(whitened).squeeze(-2),
         )
 
-    def observations(self) -> tuple[Tensor, Tensor]:
-        """``(..., size, d)`` descriptors and ``(..., size)`` energies, NaN where a model has fewer."""
-        energies = self.energies.where(self.factor.live.bool(), math.nan)
-        return self.descriptors[..., : self.size, :], energies[..., : self.size]
+    def with_hyperparameters(self, new: AnyHyperparameters) -> "Posterior":
+        old = self.hyperparameters
+        if isinstance(old, Hyperparameters) and isinstance(new, Hyperparameters):
+            is_same_matrix = (old.length_scale, old.noise_share) == (new.length_scale, new.noise_share)
+            if is_same_matrix and (self.tallies is None or old.amplitude == new.amplitude):
+                return replace(self, hyperparameters=new).reweighted()
+        return self.rebuilt(self.observations(), new)
 
-    def with_hyperparameters(self, hyperparameters: Hyperparameters) -> "Posterior":
-        old, changed = self.hyperparameters, replace(self, hyperparameters=hyperparameters)
-        if (old.length_scale, old.noise_share) == (hyperparameters.length_scale, hyperparameters.noise_share):
-            return changed.reweighted()
-        return changed.cleared().observe(*self.observations())
+    def with_members(self, index: Tensor, seen: Observations, settings: AnyHyperparameters) -> "Posterior":
+        """A batch whose models ``index`` hold only ``seen``. ``settings`` differ from the old at most in those."""
+        if not (self.size or seen.energies.shape[-1]):
+            return replace(self, hyperparameters=settings).cleared()
+        base = self if self.size else self._started(seen.descriptors, seen.energies.isfinite())
+        others = self.rebuilt(seen, settings.members(index), base.origin)
+        if not others.size:
+            others = others.cleared(base.width)
+        counts = base.counts.index_copy(0, index, others.counts)
+        tallies = None
+        if base.tallies is not None or others.tallies is not None:
+            tallies = with_members(base._all_tallies(), index, others._all_tallies(), -2)
+        return replace(
+            base,
+            hyperparameters=settings,
+            scale=COORDINATE_SCALE / settings.lengths(self.device),
+            descriptors=with_members(base.descriptors, index, others.descriptors, -2),
+            sites=with_members(base.sites, index, others.sites, -2),
+            energies=with_members(base.energies, index, others.energies),
+            tallies=tallies,
+            counts=counts,
+            size=int(counts.max()),
+            wide=base.wide or (others.wide and others.size > 0),
+            factor=base.factor.with_members(index, others.factor),
+        ).reweighted()
 
     # Queries
 
     def coordinates(self, descriptors: Tensor) -> Tensor:
-        scale = COORDINATE_SCALE / self.hyperparameters.length_scale
-        return (self.kernel.embed(descriptors) - self.origin) * scale
+        embedded = self.kernel.embed(descriptors)
+        return (embedded - self.origin if self.width else embedded) * self.scale
 
     def project(self, descriptors: Tensor) -> Projection:
         """The posterior at ``(..., m, d)`` points. One model takes any leading axes."""
@@ -203,9 +317,9 @@ class Posterior:
         return Projection(coordinates, whitened, shift + self.prior_mean, amplitude, self.wide)
 
     def project_table(self, descriptors: Tensor) -> Projection:
-        """`project` for one model and an ``(m, d)`` table, without its full-size temporaries or a graph."""
+        """`project` for a table; for one model, without its full-size temporaries or a graph."""
         rows = self._chunk_shape(len(descriptors))[1]
-        if len(descriptors) <= rows or self.size == 0:
+        if len(descriptors) <= rows or self.size == 0 or self.counts.ndim:
             return self.project(descriptors)
         whitened = descriptors.new_empty(len(descriptors), self.factor.capacity)
         mean = descriptors.new_empty(len(descriptors))
@@ -227,7 +341,7 @@ class Posterior:
         mean, std = (descriptors.new_empty(*self.counts.shape, n_rows) for _ in range(2))
         for first in range(0, n_models, models):
             group = slice(first, first + models) if self.counts.ndim else slice(None)
-            members = self._members(group) if self.counts.ndim else self
+            members = self.members(group) if self.counts.ndim else self
             table = descriptors[group] if descriptors.ndim == 3 else descriptors
             for start in range(0, n_rows, rows):
                 part = slice(start, start + rows)
@@ -257,11 +371,14 @@ class Posterior:
 
     def at_data(self) -> tuple[Tensor, Tensor]:
         """Mean and standard deviation ``(..., capacity)`` at the sites, in O(n); padding is meaningless."""
-        share = self.hyperparameters.noise_share
-        mean = torch.add(self.energies, self.alpha, alpha=-share)
+        share = self.noise_shares(self.tallies)
         # sigma^2 - sigma^4 diag(K^-1), in units of sigma^2.
-        remaining = torch.rsub(self.factor.inverse_diagonal, 1, alpha=share).clamp_min_(1e-16)
-        return mean, remaining.sqrt_().mul_(math.sqrt(self.hyperparameters.noise_var))
+        if isinstance(share, float):  # fused, since this is called in tight loops
+            mean = torch.add(self.energies, self.alpha, alpha=-share)
+            remaining = torch.rsub(self.factor.inverse_diagonal, 1, alpha=share)
+        else:
+            mean, remaining = self.energies - share * self.alpha, 1 - share * self.factor.inverse_diagonal
+        return mean, remaining.clamp_min_(1e-16).sqrt_().mul_(share**0.5 * self.hyperparameters.amplitude)
 
     def _chunk_shape(self, n_rows: int) -> tuple[int, int]:
         budget = _CPU_CHUNK if self.energies.is_cpu else _ACCELERATOR_CHUNK
@@ -269,12 +386,17 @@ class Posterior:
         rows = max(budget // per_row, _LEAST_CHUNK_ROWS)
         return max(budget // (per_row * max(min(rows, n_rows), 1)), 1), rows
 
-    def _members(self, group: slice) -> "Posterior":
-        factor = self.factor
-        per_model = ("descriptors", "energies", "counts", "sites", "prior_mean", "whitened_residuals")
+    def members(self, group: slice) -> "Posterior":
+        """Some models of a batch, to be queried."""
+        per_model = ("descriptors", "energies", "counts", "sites", "prior_mean", "incumbent", "whitened_residuals")
+        is_own_scale = isinstance(self.scale, Tensor) and self.scale.ndim == 3
         return replace(
             self,
-            factor=Factor(factor.lower[group], factor.live[group], factor.inverse_diagonal[group], []),
+            hyperparameters=self.hyperparameters.members(group),
+            scale=self.scale[group] if is_own_scale else self.scale,  # type: ignore[index]
+            tallies=None if self.tallies is None else self.tallies[group],
+            factor=self.factor.members(group),
+            alpha=self.alpha[group],
             **{name: getattr(self, name)[group] for name in per_model},
         )
 

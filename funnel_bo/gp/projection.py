@@ -8,6 +8,7 @@ import torch
 from linear_operator.operators import DenseLinearOperator, KernelLinearOperator, LinearOperator
 from torch import Tensor
 
+from funnel_bo._support.tensors import take_rows
 from funnel_bo.gp.kernels import correlation, lifted
 
 # Rounding can take 1 - |v|^2 below zero. The noise floor keeps true values above this.
@@ -21,7 +22,7 @@ class Projection:
     coordinates: Tensor  # (..., m, d); the kernel's scaled embedding
     whitened: Tensor  # (..., m, n); L^-1 k, at unit amplitude
     mean: Tensor  # (..., m)
-    amplitude: float
+    amplitude: float | Tensor  # (n_models, 1) if the models of a batch differ
     wide: bool
 
     @property
@@ -44,22 +45,27 @@ class Projection:
         return prior - self.whitened @ other.whitened.mT
 
     def covariance(self, other: "Projection") -> Tensor:
-        return self.amplitude**2 * self.covariance_share(other)
+        amplitude = self.amplitude.unsqueeze(-1) if isinstance(self.amplitude, Tensor) else self.amplitude
+        return amplitude**2 * self.covariance_share(other)
 
     def covariance_rows(self) -> Callable[[Tensor], Tensor]:
-        """For an unbatched table, a function from ``(k,)`` indices to their ``(k, m)`` covariances."""
-        columns, variance = lifted(self.coordinates), self.amplitude**2
+        """A function from ``(..., k)`` indices into the table to their ``(..., k, m)`` covariances."""
+        coordinates = self.coordinates.expand(*self.whitened.shape[:-1], -1)
+        columns, variance = lifted(coordinates), self.amplitude**2
 
         def rows(index: Tensor) -> Tensor:
-            prior = correlation(self.coordinates.index_select(0, index), columns, self.wide)
-            chosen = self.whitened.index_select(0, index)
-            return prior.addmm_(chosen, self.whitened.mT, beta=variance, alpha=-variance)
+            prior = correlation(take_rows(coordinates, index), columns, self.wide)
+            chosen = take_rows(self.whitened, index)
+            if index.ndim == 1:
+                return prior.addmm_(chosen, self.whitened.mT, beta=variance, alpha=-variance)  # type: ignore[arg-type]
+            shares = prior.baddbmm_(chosen, self.whitened.mT, alpha=-1)
+            return shares.mul_(variance.unsqueeze(-1) if isinstance(variance, Tensor) else variance)
 
         return rows
 
     def covariance_operator(self) -> LinearOperator:
         """The joint covariance, left unevaluated when it is large."""
-        if self.mean.shape[-1] <= _DENSE_POINTS:
+        if self.mean.shape[-1] <= _DENSE_POINTS or isinstance(self.amplitude, Tensor):
             return DenseLinearOperator(self.covariance(self))
         coordinates = self.coordinates.expand(*self.whitened.shape[:-1], -1)
         packed = torch.cat([coordinates, self.whitened], -1)

@@ -59,7 +59,7 @@ def _compositions_to_try(model: FunnelModel, count: int, seed: int) -> np.ndarra
     lowest = model.train_inputs[0][model.train_targets.argsort()[:7]]
     roots = HellingerKernel.embed(torch.cat([optimum, lowest])).numpy()
     steps = rng.normal(size=(count // 16, *roots.shape)) * rng.uniform(0.2, 1.5, (count // 16, 1, 1))
-    moved = (roots + steps * min(model.length_scale, 0.3) / width**0.5).reshape(-1, width)
+    moved = (roots + steps * np.minimum(np.asarray(model.length_scale), 0.3) / width**0.5).reshape(-1, width)
     nearby = HellingerKernel.normalise(torch.from_numpy(moved.clip(0) ** 2)).numpy()
     return np.vstack([simplex_samples(count, width, rng), optimum.numpy(), nearby]).round(12)
 

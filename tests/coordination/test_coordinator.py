@@ -1,13 +1,21 @@
 import copy
+import io
+import json
+import pickle
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from funnel_bo import Coordinator
+from funnel_bo import Coordinator, Ticket
+from funnel_bo._support import storage
 from funnel_bo._support.policies import POLICIES
+from funnel_bo.coordination import tickets
 
 from witnesses import compositions, dense_posterior, landscape
 
@@ -29,7 +37,7 @@ def test_predictions_are_a_dense_gp_of_capped_standardised_energies():
     x, queries = compositions(40), compositions(9, seed=1)
     y = np.minimum(landscape(x), landscape(x).min() + 5)
     mean, covariance = dense_posterior(x, y, queries, 0.6 * y.std(), length_scale=0.1, amplitude=y.std())
-    coordinator = Coordinator(energy_cap=5)
+    coordinator = Coordinator(0.1, 0.6, energy_cap=5)
     for row in x:
         coordinator.tell(row, landscape(row) + 1)
         coordinator.predict(row)
@@ -132,10 +140,10 @@ def test_many_threads_lose_nothing():
 def test_a_loaded_coordinator_continues_like_the_original(tmp_path):
     coordinator = told(100, max_model_size=40, seed=3)
     coordinator.tell([1, 0, 0, 0, 0], -500.0, {"positions": np.eye(3, dtype=np.float32), 4: ("a", None)})
-    tickets = coordinator.ask([(("chain", source), row) for source, row in CANDIDATES], 3)
+    issued = coordinator.ask([(("chain", source), row) for source, row in CANDIDATES], 3)
     coordinator.save(tmp_path / "state")
     for twin in (Coordinator.load(tmp_path / "state"), copy.deepcopy(coordinator)):
-        assert twin.pending == tickets and twin.best.payload[4] == ("a", None)
+        assert twin.pending == issued and twin.best.payload[4] == ("a", None)
         assert twin.best.payload["positions"].dtype == np.float32
         assert twin.ask(CANDIDATES, 8) == copy.deepcopy(coordinator).ask(CANDIDATES, 8)
 
@@ -153,3 +161,64 @@ def test_estimates_carry_what_the_descriptor_cannot_see(policy, tmp_path):
     for wrong in None, [1.0], [1.0, np.nan, 2.0]:
         with pytest.raises(ValueError, match="estimates"):
             coordinator.ask(list(enumerate(table)), estimates=wrong)
+
+
+def test_a_ticket_that_has_been_through_json_is_closed_by_its_id():
+    coordinator, candidates = Coordinator(), [(("chain", 1), [1, 3])]
+    for form in (lambda fields: Ticket(**fields), dict, lambda fields: fields["id"]):
+        (ticket,) = coordinator.ask(candidates, max_family_size=1)
+        coordinator.tell([1, 3], 0.0, ticket=form(json.loads(json.dumps(asdict(ticket)))))
+        assert not coordinator.pending
+    with pytest.raises(TypeError, match="or its id"):
+        coordinator.cancel("0")
+
+
+def test_tickets_expire_and_a_late_result_still_counts(monkeypatch):
+    clock = SimpleNamespace(time=lambda: 1000.0)
+    monkeypatch.setattr(tickets, "time", clock)
+    coordinator = Coordinator(ticket_lifetime=60)
+    (first,) = coordinator.ask(CANDIDATES[:1], max_family_size=1)
+    clock.time = lambda: 1059.0
+    coordinator = copy.deepcopy(coordinator)
+    assert not coordinator.ask(CANDIDATES[:1], max_family_size=1)
+    clock.time = lambda: 1061.0
+    (second,) = coordinator.ask(CANDIDATES[:1], max_family_size=1)
+    assert coordinator.tell(first.descriptor, -1.0, ticket=first) and coordinator.pending == [second]
+
+
+def test_a_repeated_tell_counts_once():
+    coordinator = Coordinator()
+    (ticket,) = coordinator.ask([("a", [1, 3])])
+    for _ in range(2):
+        coordinator.tell([1, 3], -1.0, ticket=ticket)
+        coordinator.tell([1, 3], -1.0, key="replica 7, turn 2")
+        coordinator.tell([1, 3], np.nan, ticket=ticket)
+        coordinator = copy.deepcopy(coordinator)
+    assert (coordinator.best.visits, coordinator.dropped) == (2, 1)
+
+
+def test_a_pickle_taken_during_tell_is_whole():
+    coordinator = told(3)
+
+    class Interrupting(pickle.Pickler):
+        """Tells a landing between any two objects that it writes, as another thread might."""
+
+        def persistent_id(self, _):
+            if len(coordinator) < 200:
+                coordinator.tell(compositions(1, seed=100 + len(coordinator))[0], 0.0)
+
+    Interrupting(file := io.BytesIO()).dump(coordinator)
+    twin = pickle.loads(file.getvalue())
+    assert len(twin) == twin.version == len(twin.state()["modelled"]) < len(coordinator) and twin.ask(CANDIDATES)
+
+
+def test_a_state_of_version_1_is_taken_whole():
+    file = Path(__file__).parents[1] / "stored" / "1" / "Coordinator.zip"
+    old = storage.load(file, storage.Format("Coordinator"))
+    new = Coordinator.from_state(old).state()
+    assert "counters" in old and [new[name] for name in ("issued", "version", "dropped", "width")] == old["counters"]
+    assert old["settings"].items() <= new["settings"].items() and len(new["pending"]) == len(old["pending"])
+    for name in ("descriptors", "energies", "visits", "estimates", "payloads", "modelled"):
+        np.testing.assert_equal(new[name], old[name])
+    with pytest.raises(ValueError, match="upgrade funnel-bo"):
+        Coordinator.from_state({**new, "format_version": 3})

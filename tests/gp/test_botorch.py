@@ -15,16 +15,21 @@ from botorch.acquisition import (
     qMaxValueEntropy,
 )
 from botorch.acquisition.objective import ScalarizedPosteriorTransform
+from botorch.cross_validation import batch_cross_validation, gen_loo_cv_folds
 from botorch.fit import fit_gpytorch_mll
+from botorch.models.transforms import Normalize, Standardize
 from botorch.optim import optimize_acqf, optimize_acqf_discrete
 from botorch.sampling import SobolQMCNormalSampler
 from botorch.sampling.pathwise import draw_matheron_paths
+from botorch.utils.datasets import SupervisedDataset
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP
+from gpytorch.priors import NormalPrior
 
 from funnel_bo import FunnelModel
 
-from witnesses import assert_matches_dense, compositions, landscape, stock_twin, table, trained
+from counting import counted
+from witnesses import GIVEN, assert_matches_dense, compositions, landscape, stock_twin, table, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 NEGATE = ScalarizedPosteriorTransform(torch.tensor([-1.0], dtype=torch.float64))
@@ -186,3 +191,120 @@ def test_analytic_ei_agrees_with_ours():
     model = trained()
     stock = ExpectedImprovement(stock_twin(model), model.train_targets.min(), maximize=False)
     torch.testing.assert_close(model.expected_improvement(table(20)), stock(table(20)[:, None]), rtol=0, atol=1e-8)
+
+
+@pytest.mark.parametrize("given", [{}, GIVEN], ids=["defaults", "given"])
+def test_fit_gpytorch_mll_gives_the_same_fit_at_any_scale(given):
+    x, fits = compositions(40), []
+    y = landscape(x) + np.random.default_rng(0).normal(0, 0.3, 40)
+    for unit in (1.0, 1e-3, 1e5):
+        model = FunnelModel(**given)
+        model.observe(x, unit * y)
+        fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+        fits.append(np.r_[model.hyperparameters.length_scale, model.amplitude / unit, model.noise / unit])
+    np.testing.assert_allclose(fits[1:], [fits[0]] * 2, rtol=1e-5)
+    assert 0.1 < fits[0][0] < 2
+
+
+def test_fit_gpytorch_mll_honours_frozen_parameters_and_priors():
+    model = trained(noise=0.25)
+    model.likelihood.requires_grad_(False)
+    model.covar_module.base_kernel.register_prior("narrow", NormalPrior(0.21, 1e-4), "lengthscale")
+    fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+    assert (model.noise, model.length_scale) == (0.25, pytest.approx(0.21, abs=1e-3))
+
+
+@pytest.mark.parametrize("known", [False, True])
+def test_batch_cross_validation_equals_fitting_each_fold(known):
+    x = torch.from_numpy(np.random.default_rng(0).random((14, 2)))
+    y = torch.sin(4 * x[:, :1]) + x[:, 1:]
+    folds = gen_loo_cv_folds(x, y, torch.full_like(y, 1e-3) if known else None)
+    result = batch_cross_validation(FunnelModel, ExactMarginalLogLikelihood, folds, observation_noise=True)
+    assert result.posterior.mean.shape == (14, 1, 1) and (result.posterior.mean - folds.test_Y).abs().mean() < 0.1
+    alone = FunnelModel.new_euclidean()
+    alone.observe(x[1:], y[1:], 1e-3**0.5 if known else None)
+    expected = alone.posterior(x[:1], observation_noise=True)
+    torch.testing.assert_close(
+        (result.posterior.mean[0], result.posterior.variance[0]), (expected.mean, expected.variance)
+    )
+
+
+def test_a_model_built_as_ax_builds_it_keeps_its_data_when_it_loads_a_state():
+    x = 10 * table(30)[:, :2]
+    y = torch.sin(x[:, :1])
+
+    def built(count, **options):
+        data = SupervisedDataset(x[:count], y[:count], feature_names=["a", "b"], outcome_names=["y"])
+        return FunnelModel(**FunnelModel.construct_inputs(data, **options), input_transform=Normalize(2))
+
+    whole, fold = built(30), built(20)
+    fold.load_state_dict(whole.state_dict())
+    assert (len(fold), fold.metric, fold.repeats) == (20, "euclidean", "mean")
+    torch.testing.assert_close(fold.length_scale, whole.length_scale)
+    torch.testing.assert_close(built(30, length_scale=0.5).length_scale, 0.5 * (x.amax(0) - x.amin(0)))
+    assert FunnelModel(train_X=table(9), train_Y=y[:9]).metric == "hellinger"
+    with pytest.raises(ValueError, match="distort compositions"):
+        built(30, metric="hellinger")
+
+
+def test_ax_takes_it_as_a_surrogate():
+    pytest.importorskip("ax", reason="Ax is not among the development dependencies")
+    from ax.adapter.cross_validation import cross_validate
+    from ax.adapter.registry import Generators
+    from ax.api.client import Client
+    from ax.api.configs import RangeParameterConfig
+    from ax.generation_strategy.generation_strategy import GenerationNode, GenerationStrategy
+    from ax.generation_strategy.generator_spec import GeneratorSpec
+    from ax.generators.torch.botorch_modular.surrogate import ModelConfig, SurrogateSpec
+
+    client = Client(random_seed=0)
+    client.configure_experiment([RangeParameterConfig(name, (-5.0, 5.0), "float") for name in "ab"])
+    client.configure_optimization("-energy")
+    surrogate = SurrogateSpec(model_configs=[ModelConfig(botorch_model_class=FunnelModel)])
+    spec = GeneratorSpec(Generators.BOTORCH_MODULAR, generator_kwargs={"surrogate_spec": surrogate})
+    strategy = GenerationStrategy(nodes=[GenerationNode("ours", [spec])])
+    client.set_generation_strategy(strategy)
+    energies = []
+    for step, (a, b) in enumerate(np.random.default_rng(0).uniform(-5, 5, (12, 2)).tolist()):
+        point = {"a": a, "b": b}
+        ((index, point),) = client.get_next_trials(1).items() if step >= 8 else [(client.attach_trial(point), point)]
+        energies.append((point["a"] - 1) ** 2 + (point["b"] + 2) ** 2)
+        client.complete_trial(index, {"energy": energies[-1]})
+    model = strategy.adapter.generator.surrogate.model
+    assert isinstance(model, FunnelModel) and len(model) == 11 and min(energies) < min(energies[:8])
+    assert len(cross_validate(strategy.adapter)) == 11
+
+
+def test_settings_through_gpytorch_are_honoured_or_refused():
+    model, far = trained(), [[1.0, 0, 0, 0, 0]]
+    model.mean_module.constant = -300.0
+    assert model.hyperparameters.prior_mean == -300 and model.predict(far)[0] > -320
+    for name, value in (("input_transform", Normalize(5)), ("outcome_transform", Standardize(1))):
+        with pytest.raises(TypeError, match=f"{name} cannot be set"):
+            setattr(model, name, value)
+    for name in ("mean_module", "covar_module", "likelihood"):
+        with pytest.raises(TypeError, match=f"{name} cannot be replaced"):
+            setattr(model, name, getattr(trained(), name))
+
+
+def test_gpytorchs_setters_are_noticed_without_reading_values(monkeypatch):
+    monkeypatch.setattr(torch.nn.Parameter, "is_cpu", False, raising=False)  # as on a GPU
+    model = trained()
+    model.covar_module.base_kernel.lengthscale = 0.25
+    assert model.length_scale == pytest.approx(0.25)
+    model.covar_module.outputscale = 4.0
+    assert model.amplitude == pytest.approx(2)
+    model.likelihood.noise = 0.25
+    assert model.noise == pytest.approx(0.5)
+    assert counted(lambda: model.hyperparameters).reads == 0
+
+
+def test_pathwise_samples_follow_separate_length_scales_and_known_noise():
+    x, points = compositions(20), table(5)
+    model = FunnelModel([0.2, 0.5, 2.0, 2.0, 2.0], 6.0, 0.01)
+    model.observe(x, landscape(x), noise=np.linspace(0.1, 4, 20))
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        samples = draw_matheron_paths(model, torch.Size([4000]))(points)
+    mean, std = model.predict(points)
+    assert ((samples.mean(0) - mean).abs() < 0.08 * std).all() and ((samples.std(0) / std - 1).abs() < 0.15).all()

@@ -12,7 +12,7 @@ from sklearn.gaussian_process.kernels import RBF
 from funnel_bo import FunnelModel
 from funnel_bo.gp import EuclideanKernel, HellingerKernel
 
-from witnesses import assert_matches_dense, compositions, kernel_matrix, landscape, table, trained
+from witnesses import GIVEN, assert_matches_dense, compositions, kernel_matrix, landscape, table, trained
 
 
 @pytest.mark.parametrize("kernel", [HellingerKernel(), EuclideanKernel()])
@@ -49,14 +49,14 @@ def test_matches_scikit_learn():
 @pytest.mark.parametrize(("offset", "spread"), [(1e7, 1.0), (0.0, 1e5)])
 def test_euclidean_keeps_its_digits_far_from_the_origin(offset, spread):
     x = offset + spread * np.random.default_rng(0).random((30, 2))
-    model = FunnelModel.new_euclidean()
+    model = FunnelModel.new_euclidean(**GIVEN)
     model.observe(x, np.arange(30.0))
     assert_matches_dense(model, x, np.arange(30.0), x + 0.01)
 
 
 @given(st.lists(st.lists(st.tuples(st.integers(0, 24), st.integers(-50, 50)), min_size=1), min_size=1, max_size=6))
 def test_any_history_keeps_the_lowest_energy_at_each_site(batches):
-    sites, model, lowest = compositions(25), FunnelModel(), {}
+    sites, model, lowest = compositions(25), FunnelModel(**GIVEN), {}
     for batch in batches:
         model.observe([sites[i] * (1 + abs(e)) for i, e in batch], [e for _, e in batch])
         for i, e in batch:
@@ -67,7 +67,7 @@ def test_any_history_keeps_the_lowest_energy_at_each_site(batches):
 
 def test_5000_appends_and_lowered_energies_equal_a_rebuild():
     rng, sites = np.random.default_rng(0), compositions(700)
-    model, lowest = FunnelModel(), np.full(700, np.inf)
+    model, lowest = FunnelModel(**GIVEN), np.full(700, np.inf)
     for index in [*range(700), *rng.integers(700, size=4300)]:
         energy = landscape(sites[index]) + rng.normal()
         model.observe(sites[index], energy)
@@ -77,7 +77,7 @@ def test_5000_appends_and_lowered_energies_equal_a_rebuild():
     torch.testing.assert_close(model.max_expected_improvement_at_data(), direct, rtol=0, atol=1e-8)
 
 
-@pytest.mark.parametrize("spacing", [0.0, 1e-8])
+@pytest.mark.parametrize("spacing", [0.0, 1e-7])
 @pytest.mark.parametrize("one_by_one", [False, True])
 def test_crowded_sites_and_tiny_noise_stay_finite(spacing, one_by_one):
     model = trained(10, noise=1e-6)
@@ -122,7 +122,7 @@ def test_gradient_after_first_use_in_inference_mode():
 
 def test_two_extensions_of_one_snapshot_do_not_share_rows():
     x, queries = table(22), table(9, seed=5)
-    model = FunnelModel()
+    model = FunnelModel(**GIVEN)
     model.observe(x[:20], landscape(x.numpy())[:20])
     branch = model.snapshot().observe(x[20:21], x.new_tensor([-380.0]))
     before = branch.predict(queries)
@@ -133,7 +133,7 @@ def test_two_extensions_of_one_snapshot_do_not_share_rows():
 
 def test_readers_always_see_a_whole_posterior():
     x, queries = compositions(150), table(4)
-    reference, wholes = FunnelModel(), []
+    reference, wholes = FunnelModel(**GIVEN), []
     for row in x:
         reference.observe(row, landscape(row))
         wholes.append(torch.cat(reference.predict(queries)))
@@ -155,7 +155,7 @@ def test_chunked_prediction_equals_small_queries():
 
 def test_float32_input_is_factorised_in_float64():
     x = table(200).float()
-    model = FunnelModel().float()
+    model = FunnelModel(**GIVEN).float()
     model.observe(x, landscape(x.numpy()))
     assert model.predict(x)[0].dtype == torch.float64
     assert_matches_dense(model, x.double().numpy(), landscape(x.numpy()).astype(float), compositions(9))

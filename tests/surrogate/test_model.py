@@ -172,7 +172,7 @@ def test_fitting_follows_the_energy_unit(count):
         model = FunnelModel()
         model.observe(x, unit * landscape(x) + offset)
         model.fit_hyperparameters()
-        fits.append([model.length_scale, model.amplitude / unit, model.noise / unit])
+        fits.append([np.min(model.hyperparameters.length_scale), model.amplitude / unit, model.noise / unit])
     np.testing.assert_allclose(fits[1:], [fits[0]] * 2, rtol=1e-3)
     assert 0.03 < fits[0][0] < 3 and fits[0][2] < fits[0][1]
 
