@@ -154,6 +154,18 @@ class Bodies:
         heights = self.system.support.positions @ self._side[:3]
         return np.flatnonzero(heights >= self._side[3] - 1e-6)
 
+    @cached_property
+    def is_salt(self) -> bool:
+        """Whether the loose atoms are of both metals and non-metals."""
+        return len(set(IS_METAL[self.system.numbers[self.system.loose]])) == 2
+
+    def like_worth(self, rng: np.random.Generator) -> float:
+        """What a contact within one element is worth, against 1 for any other: as in a metal, a salt, or between."""
+        numbers = self.system.numbers[self.system.n_support :]
+        if IS_METAL[numbers].all() or not np.ptp(numbers):
+            return 1.0
+        return float(rng.choice([1.0, -1.0, 0.0], p=[0.15, 0.7, 0.15] if self.is_salt else None))
+
     def centres(self, positions: np.ndarray) -> np.ndarray:
         new = slice(self.system.n_support, None)
         if not self.system.molecules:
@@ -167,8 +179,7 @@ class Bodies:
         system, x = self.system, positions.copy()
         is_placed = np.ones(len(x), bool)
         is_placed[system.n_support :] = ~np.isin(self.owners[system.n_support :], lifted)
-        like_worth = rng.choice([1.0, -1.0, 0.0])  # as in a metal, a salt, or something between
-        like_worth = like_worth if np.ptp(system.numbers[system.n_support :]) else 1.0
+        like_worth = self.like_worth(rng)
         spreading = rng.random() ** 3  # the chance of a place on the bare support
         random = stream(rng)
         for index in lifted:

@@ -167,10 +167,10 @@ def _build(bodies: Bodies, parent: np.ndarray | None, rng: np.random.Generator) 
     _, first, kinds = np.unique(system.numbers, return_index=True, return_inverse=True)
     contacts = bodies.contacts[np.ix_(first, first)]
     # An alloy's sites may have a symmetry that its ordering lacks.
-    is_blind = len(first) > 1 and rng.random() < 0.3
+    is_blind = len(first) > 1 and not bodies.is_salt and rng.random() < 0.4
     if is_blind:
         kinds, contacts = np.zeros(n, np.int64), np.full((1, 1), bodies.bond)
-    like_worth = rng.choice([1.0, -1.0, 0.0]) if len(contacts) > 1 else 1.0
+    like_worth = bodies.like_worth(rng) if len(contacts) > 1 else 1.0
     shape = rng.random() if parent is None else 1.0
     is_flat = shape < _FLAT_SHARE and n <= _FLAT_UP_TO
     hollow = 0.0

@@ -8,7 +8,8 @@ from funnel_bo.search.learned.basins import Basin
 from funnel_bo.search.learned.landscape import Landscape
 
 _SECANTS, _SECANT_REACH = 6, 0.5  # earlier calls that correct the curvature, and how far any atom may be from theirs
-_TETHER = 0.03  # eV/Angstrom^2; it also holds the rotations, which the correction does not respect
+# In eV/Angstrom^2: the more the model misses, the less far it is followed. The tether also holds the rotations.
+_TETHERS = (0.003, 0.03)
 _LONGEST_STEP = 0.5
 _RIDGE = 0.02
 
@@ -48,7 +49,8 @@ def correction_for(basin: Basin, landscape: Landscape) -> LocalCorrection:
     responses = (sizes / (sizes**2 + _RIDGE))[:, None] * (left.T @ ((missed[1:] - missed[0]) / lengths))
     overlap = responses @ steps.T
     responses -= 0.25 * (overlap + overlap.T) @ steps
-    return LocalCorrection(lowest.positions, missed[0], steps, responses, _TETHER * 8.0**basin.setbacks)
+    tether = float(np.clip(np.abs(missed[0]).max(), *_TETHERS))
+    return LocalCorrection(lowest.positions, missed[0], steps, responses, tether * 8.0**basin.setbacks)
 
 
 def step_down(basin: Basin, landscape: Landscape) -> tuple[np.ndarray, float]:

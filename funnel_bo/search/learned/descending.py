@@ -10,16 +10,15 @@ from funnel_bo.search.learned.record import Plan, Record
 from funnel_bo.search.learned.settings import Settings
 
 _STEEP = 3.0  # force, from which the model's guess at a basin's bottom is not worth making
+_NEEDS_FLOAT64 = 0.1  # force
 _CHECKING_STEP = 0.15  # short enough for one call's forces to explain the other's energy
 _CALLS_PER_ISOMER = 2  # the fewest that it is worth starting on one with
 
 
-def _mean_landscape(record: Record) -> Landscape:
-    return Landscape(record.arena.system, record.arena.exact, record.learner.fit.weights, None)
-
-
-def _bottom(record: Record, basin: Basin, landscape: Landscape) -> tuple[np.ndarray, float] | None:
-    positions, energy = step_down(basin, landscape)
+def _bottom(record: Record, basin: Basin) -> tuple[np.ndarray, float] | None:
+    arena = record.arena
+    features = arena.exact if basin.is_within(_NEEDS_FLOAT64) else arena.fast
+    positions, energy = step_down(basin, Landscape(arena.system, features, record.learner.fit.weights, None))
     return (positions, energy) if record.arena.validity(positions) else None
 
 
@@ -27,11 +26,11 @@ def update_bottoms(record: Record, settings: Settings, count: int) -> None:
     """Estimate the bottoms of the lowest unfinished basins, and of those that the latest calls went to."""
     unfinished = [basin for basin in record.ranked if not (basin.is_within(CONVERGED) or basin.is_stuck)]
     latest = [record.basins[call.basin] for call in record.calls[-count:]]
-    landscape = _mean_landscape(record)
     for rank, basin in enumerate(unfinished):
         lowest = basin.lowest
-        if lowest is not None and (rank < 2 or basin in latest) and lowest.largest_force < _STEEP:
-            bottom = _bottom(record, basin, landscape)
+        is_due = basin in latest or basin is record.ranked[0] or (rank < 3 and (len(record.calls) + rank) % 3 < count)
+        if lowest is not None and is_due and lowest.largest_force < _STEEP:
+            bottom = _bottom(record, basin)
             is_credible = bottom is not None and basin.energy - bottom[1] < settings.largest_gain
             basin.bottom, basin.bottom_energy = bottom if bottom and is_credible else (None, np.inf)
 
@@ -41,7 +40,7 @@ def step_in(record: Record, basin: Basin, rng: np.random.Generator) -> Plan:
     lowest = basin.lowest
     assert lowest is not None
     bottom = None if basin.bottom is None else (basin.bottom, basin.bottom_energy)
-    bottom = bottom or (_bottom(record, basin, _mean_landscape(record)) if record.has_model else None)
+    bottom = bottom or (_bottom(record, basin) if record.has_model else None)
     positions, energy = bottom or (lowest.positions - 0.01 * lowest.gradient, np.nan)
     step = np.abs(positions - lowest.positions).max()
     if step > _CHECKING_STEP and (lowest.verdict is Verdict.DOUBTED or basin.bottom is None):

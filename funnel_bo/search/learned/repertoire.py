@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from funnel_bo.moves import general, molecular, symmetric
+from funnel_bo.moves import crystal, general, molecular, symmetric
 from funnel_bo.moves.move import Mixture, Space
 from funnel_bo.moves.placing import Bodies
 from funnel_bo.moves.regrowth import REGROWTHS, Regrow
@@ -73,6 +73,10 @@ def moves_for(bodies: Bodies) -> list[Move]:
     if len(loose) == len(system) > 2:
         moves.append(Move(lambda _, rng: symmetric.symmetric(bodies, rng), 3.0, is_leap=True))
         moves.append(Move(partial(symmetric.symmetrise, bodies), 1.5))
+    if len(loose) == len(system) > 11:
+        moves.append(
+            Move(lambda _, rng: crystal.cut_crystal(bodies, rng), 2.0 if bodies.is_salt else 0.2, is_leap=True)
+        )
     if len(loose) == len(system) > 6 and (is_metallic or not is_mixed):
         size = min(len(loose) / 10, 5.0) * (1.0 if is_metallic else 0.3)
         # Atoms of two sizes also pack around six-fold axes.
