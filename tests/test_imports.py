@@ -62,7 +62,8 @@ def test_imports_point_one_way(part):
     ("code", "absent"),
     [
         ("from funnel_bo.cli import run; run(['search', '--help'])", "torch numpy numba"),
-        ("from funnel_bo import Coordinator, FunnelModelBatch", "numba ase gin optuna matplotlib"),
+        ("from funnel_bo import Coordinator, FunnelModelBatch", "numba ase gin optuna matplotlib fastapi uvicorn"),
+        ("from funnel_bo import RemoteCoordinator, Ticket", "torch scipy fastapi"),
         ("from funnel_bo.potentials import Potential, as_potential", "numba torch"),
         ("from funnel_bo.hmc import sample; from funnel_bo.rff import RFFModel", "numba botorch"),
         ("from funnel_bo.stopping import LCModelStopper", "numba botorch gin optuna"),

@@ -1,7 +1,7 @@
 """A table of candidates: ``(source id, descriptor)`` rows, checked and with repeats found once."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funnel_bo._support.candidates import Candidates, split_candidates
 from funnel_bo._support.tensors import as_array, as_float64
 from funnel_bo.gp.duplicates import RowIndex
 from funnel_bo.gp.kernels import DescriptorKernel
-
-Candidates = Iterable[tuple[Hashable, Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,11 +28,7 @@ class Table:
     def read(candidates: Candidates) -> "Table":
         if isinstance(candidates, Table):
             return candidates
-        try:
-            pairs = candidates if isinstance(candidates, list) else [tuple(pair) for pair in candidates]
-            sources, rows = [source for source, _ in pairs], [row for _, row in pairs]
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"candidates must be (source id, descriptor) pairs ({error})") from error
+        sources, rows = split_candidates(candidates)
         if not rows:
             return Table([], np.empty((0, 0)))
         descriptors = as_array("candidates' descriptors", as_float64("candidates' descriptors", rows))

@@ -13,6 +13,7 @@ from funnel_bo.cli.gin_options import one_binding_per_flag
 from funnel_bo.cli.output import say
 from funnel_bo.cli.sample import sample
 from funnel_bo.cli.search import search
+from funnel_bo.cli.serve import serve
 from funnel_bo.cli.suggest import suggest
 from funnel_bo.cli.tune import tune
 
@@ -21,6 +22,7 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=
 app.command(context_settings={"ignore_unknown_options": True})(search)
 app.command()(describe)
 app.command()(suggest)
+app.command()(serve)
 app.command()(fit)
 app.command()(sample)
 app.command()(tune)

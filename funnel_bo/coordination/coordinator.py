@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from funnel_bo._support import checks, storage
+from funnel_bo._support.candidates import Candidates
 from funnel_bo._support.policies import POLICIES
 from funnel_bo._support.tensors import Device, as_array, resolve_device
 from funnel_bo.acquisition.assignment import Assignment, Trend
 from funnel_bo.acquisition.greedy import MAX_BATCH
 from funnel_bo.acquisition.minima import MAX_SAMPLES
-from funnel_bo.acquisition.table import Candidates, Table, check_hashable
+from funnel_bo.acquisition.table import Table, check_hashable
 from funnel_bo.acquisition.thompson import Thompson
 from funnel_bo.coordination import stored
 from funnel_bo.coordination.archive import Archive
@@ -139,7 +140,7 @@ class Coordinator:
             raise ValueError(f"descriptor must be a vector, got shape {list(point.shape)}")
         usable = math.isfinite(energy) and bool(np.isfinite(point).all())
         with self._lock:
-            self._check(point[None] if usable else np.ones((1, len(point))))
+            self.check(point[None] if usable else np.ones((1, len(point))))
             if number is not None:
                 self._tickets.close(number)
             if (number, key) != (None, None):
@@ -188,7 +189,7 @@ class Coordinator:
             return []
         with self._lock:
             is_known = self._sampler is not None and self._sampler[0].table is table
-            self._check(table.descriptors[:1] if is_known else table.descriptors)
+            self.check(table.descriptors[:1] if is_known else table.descriptors)
             estimates = self._checked_estimates(estimates, len(table))
             book = self._tickets
             book.expire()
@@ -240,7 +241,8 @@ class Coordinator:
         with self._lock:
             return max_expected_improvement_at_data(self._posterior()).item() * self._landscape.scale
 
-    def _check(self, descriptors: np.ndarray) -> None:
+    def check(self, descriptors: np.ndarray) -> None:
+        """Raise unless these finite ``(m, d)`` descriptors could be told or offered."""
         width = descriptors.shape[1]
         if width != (self._width or max(width, 1)):
             raise ValueError(f"descriptor width must be {self._width or 'at least 1'}, got {width}")

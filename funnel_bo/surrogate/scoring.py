@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from funnel_bo._support import checks
+from funnel_bo._support.candidates import Candidates
 from funnel_bo._support.tensors import as_float64, moved
 from funnel_bo.acquisition import formulas
 from funnel_bo.acquisition.greedy import MAX_BATCH
 from funnel_bo.acquisition.minima import MAX_SAMPLES, independent_minima
 from funnel_bo.acquisition.normals import sobol_normals
-from funnel_bo.acquisition.table import Candidates, Table, distinct_rows
+from funnel_bo.acquisition.table import Table, distinct_rows
 from funnel_bo.gp.posterior import Posterior
 from funnel_bo.gp.projection import Projection
 from funnel_bo.gp.surrogate import Surrogate
