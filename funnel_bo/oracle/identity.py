@@ -29,7 +29,9 @@ _PLAIN_TEXT = re.compile(r"[\w .,+*()!/-]{1,80}")
 _SECRET = re.compile(r"key|token|secret|pass|pwd|auth|cred|licen[cs]e|account|(^|_)(pin|id)($|_)")
 _HIDDEN = "(hidden)"
 _ATTEMPTS = 4  # the potential may be noisy, or fail now and then
-_SAME_WITHIN = 0.05  # bond energies
+_SAME_WITHIN = 0.01  # bond energies
+_NOISY_WITHIN = 0.1
+_LEAST_BOND = 1e-4  # of the whole energy, where only structures at rest are known
 _NUDGE = 1e-4  # neighbour distances; enough that no calculator answers from its cache
 _before_use: dict[str, str] = {}  # digests
 
@@ -130,13 +132,22 @@ def note_use(potential: Potential, unused_digest: str | None) -> None:
         _before_use[used] = unused_digest
 
 
+def _agree(misses: np.ndarray) -> bool:
+    """Whether the last miss is slight, or all are small and scatter as noise would."""
+    if abs(misses[-1]) < _SAME_WITHIN:
+        return True
+    return len(misses) == _ATTEMPTS and abs(misses.mean()) < min(4 * misses.std(), _NOISY_WITHIN)
+
+
 def check_same_energies(oracle: Oracle, references: Sequence[Call], bond_energy: float | None) -> None:
     """Pay for a call beside a known one. If another potential answers, raise, and leave the ledger as it was."""
     length = neighbour_distance(references[0].positions)
     if bond_energy is None:  # forces far from a minimum are about five bond energies over a bond length
-        bond_energy = 0.2 * length * float(np.median([call.gradient.std() for call in (*oracle.calls, *references)]))
+        forces = [call.gradient.std() for call in (*oracle.calls, *references) if not call.failed]
+        bond_energy = max(0.2 * length * float(np.median(forces)), _LEAST_BOND * abs(references[0].energy))
     rng = np.random.default_rng(oracle.total)
     made = []
+    misses = []
     affordable = _ATTEMPTS if oracle.budget is None else min(_ATTEMPTS, oracle.budget - oracle.total)
     for known in islice(cycle(references), affordable):
         nudge = rng.normal(0, _NUDGE * length, known.positions.shape)
@@ -146,8 +157,8 @@ def check_same_energies(oracle: Oracle, references: Sequence[Call], bond_energy:
         except PoolBroken as error:
             raise ValueError(oracle.redact(str(error))) from error
         made.append(call)
-        expected = known.energy + 0.5 * ((known.gradient + call.gradient) * nudge).sum()
-        if abs(call.energy - expected) < _SAME_WITHIN * bond_energy:
+        misses.append(call.energy - known.energy - 0.5 * ((known.gradient + call.gradient) * nudge).sum())
+        if _agree(np.array(misses) / bond_energy):
             for call in made:
                 oracle.record_aside(call)
             return

@@ -58,8 +58,8 @@ def give_own_folders(calculators: Sequence[Any], scratch: Path) -> None:
         if isinstance(getattr(calculator, "directory", None), (str, Path)):
             sharing.setdefault(Path(calculator.directory), []).append(calculator)
     for home, residents in sharing.items():
-        named = sorted({path for calculator in residents for path in _named_paths(calculator, home)})
         home.mkdir(parents=True, exist_ok=True)
+        named = sorted({path for calculator in residents for path in _named_paths(calculator, home)})
         folder = Path(tempfile.mkdtemp(prefix="worker-", dir=scratch if home == Path() else home))
         # Deep enough that a path such as ../pseudo stays inside the worker's own folder.
         folder = folder.joinpath(*["in"] * max((path.parts.count("..") for path in named), default=0))

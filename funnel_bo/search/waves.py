@@ -79,6 +79,8 @@ def _disturb(recipe: Recipe, parent: Minimum, rng: np.random.Generator) -> Propo
 
 def _count_disturbances(recipe: Recipe, state: State, rng: np.random.Generator) -> int:
     pace = recipe.pace
+    if state.waves == 1:  # the first parents are so poor that any candidate beats a disturbance of them
+        return 0
     if state.waves_without_gain >= pace.all_disturbances_after:
         return pace.most_disturbances
     share = state.selector.disturbance_share()

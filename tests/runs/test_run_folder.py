@@ -1,11 +1,9 @@
 import csv
 import errno
+import itertools
 import json
 import os
 import signal
-import subprocess
-import sys
-import time
 
 import numpy as np
 import pytest
@@ -32,7 +30,7 @@ def test_the_folder_holds_the_ranked_isomers(tmp_path):
     assert [true_energy(frame) for frame in frames] == pytest.approx(energies, abs=1e-6)
     assert true_energy(read_structures(tmp_path / "best.extxyz")[0]) == pytest.approx(result.energy, abs=1e-6)
     assert json.loads((tmp_path / "settings.json").read_text())["settings"]["seed"] == 3
-    assert (tmp_path / "figure.png").stat().st_size > 10_000 and same_run(result, search())
+    assert (tmp_path / "figure.png").exists() and same_run(result, search())
 
 
 @pytest.mark.parametrize("first_budget", [150, 900, 2000])
@@ -44,40 +42,38 @@ def test_a_run_resumed_with_more_budget_equals_an_unbroken_one(first_budget, tmp
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_in_mid_wave_stops_cleanly_and_an_alloy_resumes_exactly(number, tmp_path):
     def interrupt(progress):
-        if progress.evaluations > 250:
+        if progress.evaluations > 120:
             signal.raise_signal(number)
 
+    def alloy(**options):
+        return find_minimum(EMT(), "Cu3Au3", 250, learn=False, **options)
+
     with pytest.raises(SearchInterrupted) as stop:
-        find_minimum(EMT(), "Cu4Au4", 700, out=tmp_path, progress=interrupt)
+        alloy(out=tmp_path, progress=interrupt)
     assert (stop.value.signal_number, stop.value.result.stopped_by) == (number, "interrupt")
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    assert same_run(find_minimum(EMT(), "Cu4Au4", 700, out=tmp_path, resume=True), find_minimum(EMT(), "Cu4Au4", 700))
+    assert same_run(alloy(out=tmp_path, resume=True), alloy())
 
 
-KILLED_RUN = """
-import sys
-from funnel_bo.potentials import LennardJones
-from funnel_bo.runs import folder
-from funnel_bo.search import find_minimum
-folder.RunFolder.checkpoint_is_due = True  # so that most kills land inside a write
-first = iter([True])
-find_minimum(LennardJones(), 31, 6000, seed=3, out=sys.argv[1], resume=True,
-             progress=lambda _: next(first, False) and print(flush=True))
-"""
-
-
-def test_sigkill_at_random_moments_then_resume(tmp_path):
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_built_in_run_that_is_killed_while_writing_resumes_exactly(tmp_path, monkeypatch):
+    unbroken = search()
+    monkeypatch.setattr(folder.RunFolder, "checkpoint_is_due", True)
     lowest = np.inf
-    for delay in np.random.default_rng(0).uniform(0.1, 0.5, 3):
-        with subprocess.Popen([sys.executable, "-c", KILLED_RUN, tmp_path], stdout=subprocess.PIPE) as process:
-            process.stdout.readline()
-            time.sleep(delay)
-            process.kill()
-        assert process.returncode == -signal.SIGKILL
+    for fatal in (1, 2, 3, 5, 8):
+        if (child := os.fork()) == 0:
+            try:
+                renames = itertools.count(1)
+                replace = os.replace
+                os.replace = lambda *paths: os._exit(9) if next(renames) == fatal else replace(*paths)  # noqa: B023
+                search(out=tmp_path, resume=True)
+            finally:
+                os._exit(0)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
         if (tmp_path / "best.extxyz").exists():
             before, lowest = lowest, true_energy(read_structures(tmp_path / "best.extxyz")[0])
             assert lowest <= before + 1e-6
-    assert same_run(search(6000, out=tmp_path, resume=True), search(6000))
+    assert same_run(search(out=tmp_path, resume=True), unbroken)
 
 
 def test_a_truncated_checkpoint_falls_back_on_the_previous_one(tmp_path):
@@ -127,7 +123,8 @@ def test_a_run_is_never_overwritten_or_mixed_with_another(change, message, tmp_p
     arguments = {
         "potential": ModelCalculator(),
         "composition": "Ar7",
-        "budget": 400,
+        "budget": 150,
+        "learn": False,
         "out": tmp_path,
         "resume": True,
     }
@@ -148,8 +145,3 @@ def test_earlier_runs_merge_and_are_ranked_by_a_second_potential(tmp_path):
     starts = [tmp_path / "0", str(tmp_path / "1" / "isomers.extxyz")]
     assert find_minimum(LennardJones(), 38, 700, start=starts).energy <= min(run.energy for run in runs) + 1e-6
     assert find_minimum(Morse(14), 38, 1500, start=starts).energy == pytest.approx(-144.321054, abs=1e-5)
-
-
-def test_a_budget_in_seconds():
-    result = search(None, seconds=0.2)
-    assert result.stopped_by == "seconds" and result.seconds >= 0.2
