@@ -1,6 +1,6 @@
 """The cost of reaching published minima from random starts.
 
-    python benchmarks/search.py hits lj38 lj75 lj98 [--seeds 256] [--policies gibbon uniform]
+    python benchmarks/search.py hits lj38 lj75 lj98 [--seeds 256] [--policies gibbon estimate uniform]
     python benchmarks/search.py published DATA_FOLDER
 
 A published energy only ends a run. Cost per hit is the total over all seeds, misses included, over the
@@ -43,7 +43,7 @@ def attempt(problem, policy, seed, budget):
     """Whether it hit, then the charged and plain evaluations, CPU seconds and energy."""
     potential, composition, target = problem
     started = time.process_time()
-    result = find_minimum(potential, composition, budget, seed, policy, stop_at=target)
+    result = find_minimum(potential, composition, budget, seed, policy, stop_at=target, learn=False)
     hit = result.energy <= target
     return hit, result.charged, result.evaluations, time.process_time() - started, result.energy
 
@@ -65,7 +65,7 @@ def interval(value, draws):
 def hits(options, pool):
     rng = np.random.default_rng(0)
     harness.header("problem", "policy", "hits", "charged", "evaluations", "CPU s", "cost over the first policy's")
-    gains = []
+    gains = {policy: [] for policy in options.policies[1:]}
     for name, _, count in (name.partition(":") for name in options.names):
         baseline, seeds = None, range(options.first_seed, options.first_seed + int(count or options.seeds))
         for policy in options.policies:
@@ -75,13 +75,14 @@ def hits(options, pool):
             charged, evaluations, seconds = runs[:, 1:4].sum(0) / max(n_hits, 1)
             draws = resampled_cost(runs, rng)
             ratio = interval(charged / baseline[0], draws / baseline[1]) if baseline else ""
-            gains += [(charged / baseline[0], draws / baseline[1])] if baseline else []
+            if baseline:
+                gains[policy].append((charged / baseline[0], draws / baseline[1]))
             baseline = baseline or (charged, draws)
             costs = (interval(charged, draws), harness.figure(evaluations), f"{seconds:.2g}")
             harness.row(name, policy, f"{n_hits}/{len(runs)}", *costs, ratio)
-    if len(options.policies) == 2:
-        mean, draws = (np.exp(np.log(column).mean(0)) for column in zip(*gains, strict=True))
-        harness.row("geometric mean", *[""] * 5, interval(mean, draws))
+    for policy, ratios in gains.items():
+        mean, draws = (np.exp(np.log(column).mean(0)) for column in zip(*ratios, strict=True))
+        harness.row("geometric mean", policy, *[""] * 4, interval(mean, draws))
 
 
 def published_rows(folder):
@@ -118,7 +119,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("mode", choices=["hits", "published"])
     parser.add_argument("names", nargs="+", help="problems, each with its own number of seeds if written lj135:64")
-    parser.add_argument("--policies", nargs="+", default=["gibbon", "uniform"])
+    parser.add_argument("--policies", nargs="+", default=["gibbon", "estimate", "uniform"])
     parser.add_argument("--seeds", type=int, default=256)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--budget", type=int, default=150_000)
