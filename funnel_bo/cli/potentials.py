@@ -18,21 +18,27 @@ PotentialOption = Annotated[
 ]
 ParamOption = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME=VALUE", help="An argument of the potential; may be repeated."),
+    typer.Option(
+        metavar="NAME=VALUE", help="An argument of the potential, or one pair's, as in r0.Cu-Au=2.6; repeatable."
+    ),
 ]
 
 
 def parse_parameters(bindings: list[str]) -> dict[str, Any]:
-    """Values are Python literals where they parse as such, and text otherwise."""
+    """Values are Python literals where they parse as such, and text otherwise. ``r0.Cu-Au=2.6`` adds to a map."""
     parameters: dict[str, Any] = {}
-    for binding in bindings:
-        name, equals, text = (part.strip() for part in binding.partition("="))
+    for number, binding in enumerate(bindings, 1):
+        key, equals, text = (part.strip() for part in binding.partition("="))
+        name, dot, pair = key.partition(".")
         if not (equals and name.isidentifier()):
-            raise ValueError(f"--param must look like rho=14, but number {len(parameters) + 1} does not")
+            raise ValueError(f"--param must look like rho=14, but number {number} does not")
         try:
-            parameters[name] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+            value = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
         except (ValueError, SyntaxError):
-            parameters[name] = text
+            value = text
+        if name in parameters and bool(dot) != isinstance(parameters[name], dict):
+            raise ValueError(f"--param gives {name} both as a whole and for a pair of elements")
+        parameters[name] = parameters.get(name, {}) | {pair: value} if dot else value
     return parameters
 
 

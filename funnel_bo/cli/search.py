@@ -17,6 +17,7 @@ from funnel_bo._support.policies import SEARCH_POLICIES
 from funnel_bo.cli.gin_options import BindingsOption, configured, split_gin_files, without_none
 from funnel_bo.cli.output import JsonFlag, print_json, printable, progress_bar, say, working
 from funnel_bo.cli.potentials import ParamOption, PotentialOption, build_potential
+from funnel_bo.cli.systems import ChargeOption, MoleculeOption, SpinOption, SupportOption, named_molecules
 
 if TYPE_CHECKING:
     from funnel_bo.search import SearchResult
@@ -107,8 +108,12 @@ def _choose_potential(options: dict[str, Any], name: str | None, param: list[str
 
 
 def _print_summary(result: "SearchResult", saved: Path | None) -> None:
+    from funnel_bo.system.naming import reading
+
     best = result.isomers[0]
-    count = len(result.atoms)
+    system = best.system
+    count = len(system) - system.n_support
+    pieces = [f"{times} {name}" for name, times in best.fragments.items()]
     unit = f" {result.energy_unit}".rstrip()
     shares = [f"{round(share * count)} {name.replace('_', '-')}" for name, share in best.morphology.items() if share]
     times = "once" if result.times_found == 1 else f"{result.times_found:,} times independently"
@@ -120,9 +125,12 @@ def _print_summary(result: "SearchResult", saved: Path | None) -> None:
         "energy": f"{result.energy:{'.6f' if abs(result.energy) > 0.1 else '.6e'}}{unit} ({verdict})",
         "potential": result.potential,
         "search": _METHODS.get(result.method),
+        "read as": system.numbers.any() and reading(system),
         "evidence": f"found {times}, first at call {best.first_call:,}; "
         f"nothing lower in {result.calls_since_gain:,} calls since",
-        "atoms": ", ".join(shares),
+        "atoms": not system.molecules and ", ".join(shares),
+        "fragments": sum(best.fragments.values()) > 1 and ", ".join(pieces),
+        "symmetry": best.point_group,
         "next": f"{result.isomers[1].energy - result.energy:.6g}{unit} higher" if len(result.isomers) > 1 else "",
         "cost": f"{result.evaluations:,} calls{charged}, {relaxations}, {result.seconds:.1f} s",
         "failures": f"{result.failures:,} calls or relaxations" if result.failures else "",
@@ -139,11 +147,15 @@ def search(
         list[str] | None,
         Argument(
             metavar="COMPOSITION [FILE.gin ...]",
-            help="A number of atoms, from 2 to 2,000, or a formula such as Cu19Au19.",
+            help="A number of atoms, from 2 to 2,000, or a formula such as Cu19Au19 or '(H2O)6'.",
         ),
     ] = None,
     potential: PotentialOption = None,
     param: ParamOption = None,
+    support: SupportOption = None,
+    molecule: MoleculeOption = None,
+    charge: ChargeOption = None,
+    spin: SpinOption = None,
     budget: Annotated[int | None, Option(help="The most calls of the potential. [default: by size]")] = None,
     learn: Annotated[
         bool | None,
@@ -179,6 +191,10 @@ def search(
     composition, files = split_gin_files(arguments, "composition")
     given: dict[str, Any] = {
         "composition": composition,
+        "support": support,
+        "molecules": named_molecules(molecule),
+        "charge": charge,
+        "spin": spin,
         "budget": budget,
         "learn": learn,
         "device": device,

@@ -103,11 +103,12 @@ def reorder(
     weights: np.ndarray,
     noise: float,
     rng: np.random.Generator,
+    all_at_once: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Make one promising swap, then any that the model favours. Returns the positions and the change of features."""
     lattice, occupants = Lattice(positions, survey, species.max() + 1), species.copy()
     site_of, moved = np.arange(len(species)), np.zeros(len(species), bool)
-    for step in range(1 + len(species) // 4 if rng.random() < _FOLLOW_UP else 1):
+    for step in range(1 + len(species) // 4 if all_at_once or rng.random() < _FOLLOW_UP else 1):
         change = lattice.swap_energies(occupants, weights)
         change[moved] = change[:, moved] = np.inf
         luck = noise * rng.gumbel(size=len(species)) if step == 0 else np.zeros(len(species))

@@ -103,3 +103,5 @@ REGROWTHS = Mixture.of(
     (Regrow(MIRROR, through_triangle), 10),
     (Regrow(MIRROR, along_bond), 5),
 )
+# Atoms of two sizes also pack around six-fold axes.
+ALLOY_REGROWTHS = Mixture.of(*zip(REGROWTHS.moves, REGROWTHS.shares, strict=True), (Regrow(6, along_bond), 0.1))

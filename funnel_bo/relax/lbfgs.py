@@ -15,7 +15,7 @@ RUNNING, CONVERGED, STALLED, ABANDONED, OUT_OF_CALLS, FAILED = range(6)
 REACHED = 1e-3  # an energy has been reached once it is this near
 
 _MEMORY = 8
-POINT, GRADIENT, TRIAL, TRIAL_GRADIENT, _STEP, _ANCHOR, _WORK = range(7)
+POINT, GRADIENT, TRIAL, TRIAL_GRADIENT, FREE, _STEP, _ANCHOR, _WORK = range(8)
 _S = _WORK + 3
 _Y = _S + _MEMORY
 N_VECTORS = _Y + _MEMORY
@@ -27,6 +27,7 @@ STATE = np.dtype(
         ("patience", "i8"),  # or is still above the ceiling after this many steps
         ("max_calls", "i8"),
         ("stiffness", "f8"),  # of one bond
+        ("masked", "i8"),  # the length of FREE, which is 0 on fixed atoms and 1 on others; 0 if none is fixed
         ("energy", "f8"),  # at POINT
         ("calls", "i8"),
         ("reached_at", "i8"),  # the last call at which the energy fell by more than REACHED
@@ -139,7 +140,7 @@ def _choose_step(state: np.ndarray, vectors: np.ndarray, pairs: np.ndarray, bond
         slot = age % _MEMORY
         s.alpha[slot] = s.rho[slot] * dot(vectors[_S + slot], step)
         _add(step, -s.alpha[slot], vectors[_Y + slot])
-    s.pair_terms += springs.solve(pairs, bonds, s.bonds, step, vectors[_WORK:_S])
+    s.pair_terms += springs.solve(pairs, bonds, s.bonds, step, vectors[FREE, : s.masked], vectors[_WORK:_S])
     softness = 1 / s.stiffness
     for index in range(len(step)):
         step[index] *= softness
@@ -156,6 +157,8 @@ def advance(state: np.ndarray, vectors: np.ndarray, pairs: np.ndarray, bonds: np
     """Take in the energy at `TRIAL`, NaN if the call failed, and set the next trial."""
     s = state[0]
     s.calls += 1
+    for index in range(s.masked):
+        vectors[TRIAL_GRADIENT, index] *= vectors[FREE, index]
     failed = not np.isfinite(energy + dot(vectors[TRIAL_GRADIENT], vectors[TRIAL_GRADIENT]))
     accepted = not failed
     shrink = 0.5

@@ -43,6 +43,7 @@ class Relax:
     ceiling: float = math.inf  # give up when the energy is not heading below this
     patience: int = 15  # or is still above it after this many steps
     known: tuple[float, np.ndarray] | None = None  # the energy and gradient at the start, which save a call
+    fixed: np.ndarray | None = None  # (n,) booleans
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,9 @@ class Relaxation:
         self.rows(lbfgs.POINT)[:] = self.rows(lbfgs.TRIAL)[:] = request.positions
         room = BONDS_PER_ATOM * n
         self.arrays = (state, self.vectors, np.empty((room, 2), np.uint32), np.empty((room, 3)))
+        if request.fixed is not None:
+            self.rows(lbfgs.FREE)[:] = ~request.fixed[:, None]
+            self.state["masked"] = 3 * n
         if request.known is not None:
             self.state["calls"] = -1
             self.advance(*request.known)

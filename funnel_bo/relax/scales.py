@@ -24,6 +24,10 @@ _ATTEMPTS = 6  # one faulty call can spoil an attempt
 _RELAXATION_CALLS = 11
 _RANGES = (3.0, 25.0)  # of the Morse curve that is fitted: rho = 3 is long for any material and 25 is short
 _PLAUSIBLE_LENGTHS = (0.6, 1.5)  # of the one that was found; beyond them a sound cluster looks broken or collapsed
+_USUAL_BOND = 0.5
+_USUAL_CONTACT = 0.2  # a hydrogen bond
+_USUAL_STIFFNESS = 50.0
+_SHORTEST_LENGTH = 1.3  # the bonds of hydrogen would make every step too short
 
 
 @dataclass(frozen=True)
@@ -137,6 +141,17 @@ def _measured_units(probe: _Probe, shape: np.ndarray, guess: float) -> Chain[tup
         raise _OutOfCalls
     stretch = neighbour_distance(relaxed.positions) if math.isfinite(relaxed.energy) else 1.0
     return units, units.length * (stretch if 0.7 < stretch < 1.3 else 1.0)
+
+
+def assumed_units(
+    guess: float, has_bonds: bool, centre: np.ndarray, length: float | None = None, energy: float | None = None
+) -> Units:
+    """In Angstrom and eV, for molecules and supports, which cannot be scaled to measure them.
+
+    ``has_bonds`` says whether the search makes and breaks bonds, and not only contacts between molecules.
+    """
+    usual = _USUAL_BOND if has_bonds else _USUAL_CONTACT
+    return Units(length or max(guess, _SHORTEST_LENGTH), energy or usual, 0.0, _USUAL_STIFFNESS, centre)
 
 
 def calibrate(

@@ -60,8 +60,11 @@ def multiply(pairs: np.ndarray, springs: np.ndarray, count: int, v: np.ndarray, 
 
 
 @helper
-def solve(pairs: np.ndarray, springs: np.ndarray, count: int, v: np.ndarray, work: np.ndarray) -> int:
-    """Overwrite ``v`` with about P^-1 v, by a few conjugate-gradient steps. Returns the spring terms used."""
+def solve(pairs: np.ndarray, springs: np.ndarray, count: int, v: np.ndarray, free: np.ndarray, work: np.ndarray) -> int:
+    """Overwrite ``v`` with about P^-1 v, by a few conjugate-gradient steps. Returns the spring terms used.
+
+    Coordinates at which ``free`` is 0 stay at 0, so their springs anchor the others.
+    """
     residual, direction, product = work[0], work[1], work[2]
     for index in range(len(v)):
         residual[index] = direction[index] = v[index]
@@ -71,6 +74,8 @@ def solve(pairs: np.ndarray, springs: np.ndarray, count: int, v: np.ndarray, wor
         if norm <= 0.01 * start:
             return iteration * count
         multiply(pairs, springs, count, direction, product)
+        for index in range(len(free)):
+            product[index] *= free[index]
         step = norm / dot(direction, product)
         for index in range(len(v)):
             v[index] += step * direction[index]

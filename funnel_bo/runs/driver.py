@@ -73,6 +73,10 @@ def find_minimum(
     out: storage.PathLike | None = None,
     *,
     learn: bool | None = None,
+    support: Any = None,
+    molecules: Any = None,
+    charge: int | None = None,
+    spin: int | None = None,
     resume: bool = False,
     seconds: float | None = None,
     call_timeout: float | None = None,
@@ -90,6 +94,7 @@ def find_minimum(
     Args:
         potential: a `Potential`, an ASE calculator, a torch module of positions, or a `Factory` of one.
         composition: a number of atoms, a formula, or atoms whose box, arrays and info the calculator needs.
+            A molecule in brackets, as in ``(H2O)6``, stays whole.
         budget: the most calls of the potential. It is never exceeded. With none, a learned search ends by itself.
         policy: how proposals are picked: gibbon, ei, mes or mean. The controls are estimate, with no GP, and
             uniform, with no steering at all.
@@ -101,6 +106,9 @@ def find_minimum(
         out: a folder for the results, the ledger of calls and the checkpoints.
         learn: search on a model that is learned from the calls, or else relax on the potential itself. By default
             it learns for an ASE calculator with a budget under 1,000.
+        support: a periodic slab or a core to put the composition on, as atoms or a file. `FixAtoms` is honoured.
+        molecules: files or atoms, or a map of names to them, for bracketed groups that are not known molecules.
+        charge, spin: the total charge, and the multiplicity 2S + 1.
         resume: go on with the run in ``out``, if it holds one. ``budget`` counts from that run's start.
         seconds: a limit on the time, after which no call is begun. Given alone, it replaces the default budget.
         call_timeout: the seconds after which a call counts as failed, and its programs are ended.

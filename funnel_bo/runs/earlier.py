@@ -8,6 +8,7 @@ import numpy as np
 from ase import Atoms
 
 from funnel_bo.search.protocol import Found
+from funnel_bo.system.naming import composition_of
 from funnel_bo.system.starts import in_order_of
 from funnel_bo.system.system import System
 
@@ -41,6 +42,10 @@ class Earlier:
         is_unnamed = len(system) == len(stored) and not system.numbers.any()
         if not (is_unnamed or np.array_equal(system.numbers, stored.numbers)):
             raise self._refusal("composition", stored.template.symbols, system.template.symbols)
+        if (system.molecules or stored.molecules) and composition_of(system) != composition_of(stored):
+            raise self._refusal("composition", composition_of(stored), composition_of(system))
+        if system.n_support != stored.n_support or not _are_alike(_places(system), _places(stored)):
+            raise ValueError(f"cannot resume {self.path} with another support")
         known = _setting(stored.template)
         for name, value in _setting(system.template).items():
             if name not in known or not _are_alike(value, known[name]):
@@ -48,6 +53,10 @@ class Earlier:
         used = {start.positions.tobytes() for start in self.starts}
         new = [start for start in in_order_of(stored, starts) if start.positions.tobytes() not in used]
         return stored, self.starts + new
+
+
+def _places(system: System) -> np.ndarray:
+    return np.column_stack([system.support.positions, system.fixed[: system.n_support]])
 
 
 def _setting(atoms: Atoms) -> dict[str, Any]:

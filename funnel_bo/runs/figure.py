@@ -6,6 +6,7 @@ import numpy as np
 from ase import Atoms
 from ase.data import covalent_radii
 from ase.data.colors import jmol_colors
+from ase.geometry import find_mic
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
@@ -14,6 +15,7 @@ from scipy.spatial.transform import Rotation
 
 from funnel_bo.runs.result import SearchResult
 from funnel_bo.search.terrain import energy_spread
+from funnel_bo.system.system import System
 
 _SPAN = 8  # bond energies above the best that are shown
 _LOG_AXIS_FROM = 30  # the ratio of the last call to the first
@@ -101,12 +103,22 @@ def _view(positions: np.ndarray) -> np.ndarray:
     return centred @ directions[:, [0, 1, 2] if is_a_rod else [2, 1, 0]]
 
 
+def _view_from_above(system: System, positions: np.ndarray) -> np.ndarray:
+    """With the first new atom in the middle of the cell."""
+    cell = system.template.cell
+    offsets = find_mic(positions - positions[system.n_support], cell, system.continuous)[0]
+    along = cell[0] / cell.lengths()[0]
+    assert system.up is not None
+    return offsets @ np.array([along, np.cross(system.up, along), system.up]).T
+
+
 def _draw_structure(axes: Any, result: SearchResult) -> None:
     atoms = result.atoms
     radii, bonds = _radii_and_bonds(atoms)
-    view = _view(atoms.positions) / radii.mean()
+    system = result.isomers[0].system
+    view = (_view(atoms.positions) if system.up is None else _view_from_above(system, atoms.positions)) / radii.mean()
     radii = radii / radii.mean()
-    if len(atoms) <= _MOST_STICKS or 2 * len(bonds) < _PACKED * len(atoms):
+    if system.up is None and (len(atoms) <= _MOST_STICKS or 2 * len(bonds) < _PACKED * len(atoms)):
         view = view @ _TILT
         radii = 0.42 * radii
         for ends in view[bonds]:

@@ -56,6 +56,12 @@ def stored_settings(path: storage.PathLike) -> dict[str, Any] | None:
     return formats.SETTINGS.upgraded(settings, version_found, file)
 
 
+def stored_support(path: storage.PathLike) -> Atoms | None:
+    file = Path(path, "system.zip")
+    system = formats.system_in(storage.load(file, formats.SYSTEM))[0] if file.exists() else None
+    return system.support if system is not None and system.n_support else None
+
+
 def _write_json(path: Path, record: dict[str, Any]) -> None:
     with storage.replacing(path) as scratch:
         scratch.write_text(json.dumps(record, indent=2) + "\n")

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from ase import Atoms
@@ -17,12 +17,14 @@ from funnel_bo.potentials.calculator import CalculatorPotential, Factory
 from funnel_bo.potentials.calls import Call
 from funnel_bo.relax.requests import is_compiled
 from funnel_bo.runs.earlier import Earlier
-from funnel_bo.runs.folder import RunFolder
+from funnel_bo.runs.folder import RunFolder, stored_support
 from funnel_bo.runs.request import Limits, Request
 from funnel_bo.runs.run import Run
 from funnel_bo.search.protocol import Problem, Search
+from funnel_bo.search.suitability import check_electrons, check_suits
 from funnel_bo.system.box import check_box
 from funnel_bo.system.build import build_system
+from funnel_bo.system.electrons import with_electrons
 from funnel_bo.system.spacing import length_guess
 from funnel_bo.system.starts import in_order_of, read_starts, with_setting_of
 from funnel_bo.system.system import System
@@ -33,11 +35,20 @@ _SHORT_BONDS = 0.9  # of the covalent guess. Before any call, only a box too sma
 
 
 def _system_and_starts(request: Request) -> tuple[System, list[Atoms]]:
-    """The box, arrays and info come from the composition if it is atoms, or else from the first start."""
-    system = build_system(request.composition)
+    """The box, arrays and info come from the composition if it is atoms, or else from the first start.
+
+    A support that a resumed run has stored need not be given again.
+    """
+    if isinstance(request.composition, System):
+        return request.composition, read_starts(request.start)
+    support = request.support
+    if support is None and request.resume and request.out is not None:
+        support = stored_support(request.out)
+    system = build_system(request.composition, support=support, molecules=request.molecules)
     starts = in_order_of(system, read_starts(request.start))
-    if starts and not isinstance(request.composition, Atoms):
+    if starts and not (system.n_support or isinstance(request.composition, Atoms)):
         system = with_setting_of(system, starts[0])
+    system = replace(system, template=with_electrons(system.template, request.charge, request.spin, system.n_support))
     return system, in_order_of(system, starts)
 
 
@@ -64,6 +75,9 @@ def open_run(request: Request, choose_search: ChooseSearch) -> Iterator[Run]:
             system, starts = earlier.continued_with(system, starts)
         potential = as_potential(request.potential, system.template if system.numbers.all() else None)
         potential.check_atoms(system.template)
+        check_electrons(potential, request.charge, request.spin)
+        if earlier is None:  # version 1 took alloys that it could not tell apart, and its runs may go on
+            check_suits(potential, system)
         if isinstance(potential, CalculatorPotential):
             stack.callback(potential.close, owned=isinstance(request.potential, Factory))
             length = request.options.length_scale or _SHORT_BONDS * length_guess(system.template)

@@ -24,7 +24,9 @@ _SAME_WITHIN = 0.05  # neighbour distances
 def as_isomer(found: Found, system: System) -> Isomer:
     atoms = system.template.copy()
     atoms.positions = found.positions
-    atoms.info.update(found.info, converged=found.converged, times_found=found.times_found, first_call=found.first_call)
+    atoms.info.update(converged=found.converged, times_found=found.times_found, first_call=found.first_call)
+    if found.origins:
+        atoms.info["origins"] = np.array(found.origins)
     atoms.calc = SinglePointCalculator(atoms, energy=found.energy, forces=-found.gradient)
     return Isomer(
         atoms=atoms,
@@ -34,6 +36,8 @@ def as_isomer(found: Found, system: System) -> Isomer:
         times_found=found.times_found,
         first_call=found.first_call,
         converged=found.converged,
+        origins=found.origins,
+        system=system,
     )
 
 
@@ -42,6 +46,7 @@ def as_found(atoms: Atoms, summary: dict[str, Any]) -> Found:
     gradient = -atoms.get_forces(apply_constraint=False)
     force_scale = (summary.get("energy_scale") or 0) / (summary.get("length_scale") or 1)
     converged = atoms.info.get("converged", np.abs(gradient).max() < _CONVERGED_FORCE * force_scale)
+    origins = tuple(np.ravel(atoms.info.get("origins", ())).tolist())
     return Found(
         atoms.positions,
         float(atoms.get_potential_energy()),
@@ -49,6 +54,7 @@ def as_found(atoms: Atoms, summary: dict[str, Any]) -> Found:
         bool(converged),
         int(atoms.info.get("first_call", 1)),
         int(atoms.info.get("times_found", 1)),
+        origins,
     )
 
 
@@ -65,12 +71,16 @@ def merged(new: list[Found], saved: list[Found], system: System) -> list[Found]:
 
 
 def write_isomers(folder: Path, isomers: list[Isomer]) -> None:
+    for isomer in isomers:
+        isomer.atoms.info["point_group"] = isomer.point_group or ""
     write_structures(folder / "isomers.extxyz", [isomer.atoms for isomer in isomers])
     with storage.replacing(folder / "isomers.csv") as scratch, scratch.open("w", newline="") as file:
         table = csv.writer(file)
-        table.writerow(["rank", "energy", "gap", "largest_force", *CNA_NAMES, "times_found", "first_call", "converged"])
+        facts = ("times_found", "first_call", "converged", "point_group")
+        table.writerow(["rank", "energy", "gap", "largest_force", *CNA_NAMES, *facts, "origins"])
         for rank, isomer in enumerate(isomers, 1):
             gap = isomer.energy - isomers[0].energy
             numbers = [f"{isomer.energy:.12g}", f"{gap:.6g}", f"{isomer.largest_force:.2g}"]
             shares = [round(share, 4) for share in isomer.morphology.values()]
-            table.writerow([rank, *numbers, *shares, isomer.times_found, isomer.first_call, isomer.converged])
+            origins = " ".join(map(str, isomer.origins))
+            table.writerow([rank, *numbers, *shares, *(getattr(isomer, name) for name in facts), origins])

@@ -26,6 +26,10 @@ class Limits:
 class Request:
     potential: Any
     composition: Any
+    support: Any
+    molecules: Any
+    charge: int | None
+    spin: int | None
     start: Any
     options: Options
     limits: Limits

@@ -9,7 +9,13 @@ from ase import Atoms
 
 from funnel_bo.oracle.ledger import as_atoms
 from funnel_bo.potentials.calls import Call
+from funnel_bo.structure.neighbours import neighbour_distance
+from funnel_bo.system.naming import fragments, reading
+from funnel_bo.system.point_groups import point_group
+from funnel_bo.system.sameness import Sameness
+from funnel_bo.system.system import System
 
+_SYMMETRIC_WITHIN = 0.02  # neighbour distances
 _SCALARS = (
     "potential",
     "method",
@@ -37,6 +43,20 @@ class Isomer:
     times_found: int  # by descents that do not stem from one another
     first_call: int  # at which its energy was reached
     converged: bool = True  # only the lowest isomer can be listed without it
+    origins: tuple[int, ...] = ()  # after `refine`, the ranks in the first run of the isomers that relaxed to this one
+    system: System = field(kw_only=True, repr=False)
+
+    @cached_property
+    def point_group(self) -> str | None:
+        """Such as ``C2v``; on a slab, the symmetry shared with the slab."""
+        positions = self.atoms.positions
+        tolerance = _SYMMETRIC_WITHIN * neighbour_distance(positions)
+        return point_group(Sameness(self.system), positions, tolerance)
+
+    @cached_property
+    def fragments(self) -> dict[str, int]:
+        """How many of each bonded piece the new atoms form, such as ``{"H2O": 6}``."""
+        return fragments(self.system, self.atoms.positions)
 
 
 @dataclass(frozen=True)
@@ -92,6 +112,9 @@ class SearchResult:
         return {
             "formula": self.atoms.get_chemical_formula(),
             **{name: getattr(self, name) for name in _SCALARS},
+            "read_as": reading(best.system),
+            "point_group": best.point_group,
+            "fragments": best.fragments,
             "largest_force": best.largest_force,
             "morphology": best.morphology,
             "isomers": len(self.isomers),

@@ -16,6 +16,8 @@ from funnel_bo.runs.report import as_isomer, merged
 from funnel_bo.runs.request import Limits
 from funnel_bo.runs.result import Progress, RunNotSaved, SearchFailed, SearchInterrupted, SearchResult
 from funnel_bo.search.protocol import Found, Problem, Search
+from funnel_bo.search.suitability import sized
+from funnel_bo.structure.neighbours import neighbour_distance
 
 logger = logging.getLogger(__name__)
 _SAME_ENERGY = 1e-4  # of the bond energy: published energies are rounded
@@ -150,8 +152,9 @@ class Run:
         best = isomers[0]
         earlier_gains = [(call, energy) for call, energy in findings.history if call < best.first_call]
         potential = self.problem.potential
+        system = sized(self.problem.system, potential, findings.length_scale or neighbour_distance(best.positions))
         return SearchResult(
-            isomers=[as_isomer(found, self.problem.system) for found in isomers],
+            isomers=[as_isomer(found, system) for found in isomers],
             energy=best.energy,
             evaluations=self.oracle.total,
             charged=self.oracle.total + findings.geometric_work,

@@ -19,11 +19,14 @@ from funnel_bo.search.terrain import Terrain
 
 _TIGHTEN_WITHIN = 0.25
 _STALLED_FORCE = 0.05
-_DEEPEST = 200  # bonds for each atom below a plain packing; what is lower has fallen into a hole of the potential
 _NUDGE = 1e-4
 _ROUNDS = 10
 _JITTER = 0.004  # breaks exact symmetry, which could hold a relaxation on a saddle
-_SWAPS_WITHIN = 0.25  # of the best
+# From farther above the best than a refiner's own limit, an alloy gets one try with all the swaps that look good,
+# if those might take it near the best. The model of orderings foretells about half of such a gain.
+_FAR_SWAPS_WITHIN = 1.5  # windows
+_FAR_SWAPS_AIM = 0.5
+_FAR_SWAPS_OPTIMISM = 2.0
 _SWAP_TOLERANCE = 0.01  # orderings differ too little for the loose tolerance
 _SWAP_NOISE = 0.02
 
@@ -84,13 +87,13 @@ class Descent:
             outcome.cut_short = True
             return None
         patience = round(self.task.refiner.patience * max(len(self.terrain.species) / 100, 1) ** (1 / 3))
+        fixed = self.terrain.fixed
         if isinstance(start, Minimum):
-            relaxed = yield Relax(
-                start.positions, tolerance, remaining, ceiling, patience, (start.energy, start.gradient)
-            )
+            known = (start.energy, start.gradient)
+            relaxed = yield Relax(start.positions, tolerance, remaining, ceiling, patience, known, fixed)
             call = outcome.calls + relaxed.reached_at if relaxed.reached_at else start.call
         else:
-            relaxed = yield Relax(self.terrain.placed(start), tolerance, remaining, ceiling, patience)
+            relaxed = yield Relax(self.terrain.placed(start), tolerance, remaining, ceiling, patience, fixed=fixed)
             call = outcome.calls + relaxed.reached_at
         outcome.calls += relaxed.calls
         outcome.relaxations += tolerance > TIGHT and relaxed.calls > 0
@@ -101,11 +104,11 @@ class Descent:
         if math.isnan(relaxed.energy):
             outcome.error = outcome.error or "the energy does not match the gradient"
             return None
-        if not self.terrain.is_valid(relaxed.positions) or relaxed.energy < -_DEEPEST * len(relaxed.positions):
+        if not self.terrain.is_valid(relaxed.positions) or relaxed.energy < self.terrain.deepest:
             outcome.failures += 1
             outcome.error = outcome.error or "the cluster collapsed or fell apart"
             return None
-        reached = _reached(relaxed, tolerance)
+        reached = _reached(relaxed, tolerance, self.terrain)
         return Minimum(relaxed.energy, relaxed.positions, relaxed.gradient, reached, call, self.task.ancestry)
 
     def converge(self, minimum: Minimum, tolerance: float, tries: int) -> Generator[Relax, Relaxed, Minimum | None]:
@@ -146,18 +149,24 @@ class Descent:
             current = trial
         return current
 
-    def improve_ordering(self, current: Minimum, patience: int, temperature: float) -> Procedure[None]:
-        """Swap an alloy's atoms until ``patience`` swaps in a row have not paid."""
+    def improve_ordering(self, current: Minimum, patience: int, temperature: float, within: float) -> Procedure[None]:
+        """Swap an alloy's atoms until ``patience`` swaps in a row have not paid, if it is ``within`` of the best."""
         weights = self.task.swap_weights
         if weights is None:
             return
         lowest = current.energy
         fruitless = 0
-        while fruitless < patience and lowest < self.task.best + _SWAPS_WITHIN:
-            noise = _SWAP_NOISE * self.rng.exponential()
+        while fruitless < patience:
+            gap = lowest - self.task.best
+            is_far = gap > within
+            if is_far and (fruitless or gap > _FAR_SWAPS_WITHIN * self.terrain.window):
+                return
+            noise = 0.0 if is_far else _SWAP_NOISE * self.rng.exponential()
             positions, change = reorder(
-                current.positions, current.survey, self.terrain.species, weights, noise, self.rng
+                current.positions, current.survey, self.terrain.species, weights, noise, self.rng, all_at_once=is_far
             )
+            if is_far and gap + _FAR_SWAPS_OPTIMISM * (weights @ change) > _FAR_SWAPS_AIM:
+                return
             trial = yield from self.land(positions, current.energy, _SWAP_TOLERANCE)
             fruitless += 1
             if trial is None:
@@ -189,9 +198,9 @@ class Descent:
                     return
 
 
-def _reached(relaxed: Relaxed, tolerance: float) -> float:
+def _reached(relaxed: Relaxed, tolerance: float, terrain: Terrain) -> float:
     """Noise can stall a relaxation at its minimum, but a rough potential can also stall it far from one."""
-    if relaxed.status == lbfgs.STALLED and np.abs(relaxed.gradient).max() > _STALLED_FORCE:
+    if relaxed.status == lbfgs.STALLED and np.abs(relaxed.gradient[~terrain.system.fixed]).max() > _STALLED_FORCE:
         return max(tolerance, LOOSE)
     return tolerance if relaxed.status in (lbfgs.CONVERGED, lbfgs.STALLED) else math.inf
 

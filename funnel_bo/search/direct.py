@@ -5,9 +5,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from ase import Atoms
 
 from funnel_bo.moves.survey import SIGNATURES
 from funnel_bo.oracle.oracle import Oracle, Stopped
+from funnel_bo.potentials.calculator import CalculatorPotential
 from funnel_bo.potentials.calls import Call
 from funnel_bo.relax.requests import Units, is_compiled
 from funnel_bo.search import stored, waves
@@ -18,7 +20,7 @@ from funnel_bo.search.isomers import Entry
 from funnel_bo.search.minimum import LOOSE, TIGHT, UNKNOWN_ANCESTRY, Minimum
 from funnel_bo.search.polishing import CALLS_PER_ISOMER, polish
 from funnel_bo.search.protocol import Findings, Found, Problem
-from funnel_bo.search.recipe import COMPILED_PACE, PAID_PACE, Recipe
+from funnel_bo.search.recipe import COMPILED_PACE, PAID_PACE, Recipe, with_suitable_moves
 from funnel_bo.search.state import State
 from funnel_bo.search.terrain import Terrain
 from funnel_bo.system.box import check_box
@@ -68,9 +70,8 @@ class DirectSearch:
         describe = describer(options.descriptor, units.length)
         pace = COMPILED_PACE if self._is_compiled else PAID_PACE
         self.units = units
-        self.recipe = Recipe(
-            terrain, describe, pace, options.policy, options.q or _WAVE, options.seed, options.max_isomers
-        )
+        recipe = Recipe(terrain, describe, pace, options.policy, options.q or _WAVE, options.seed, options.max_isomers)
+        self.recipe = with_suitable_moves(recipe, has_chemistry=isinstance(problem.potential, CalculatorPotential))
         self._state = State(self.recipe)
         return self._state
 
@@ -128,10 +129,13 @@ class DirectSearch:
         starts = self.problem.starts
         if state.starts_taken < len(starts):
             rng = np.random.default_rng(self.recipe.seed)
-            closest = self.recipe.terrain.closest
-            new = starts[state.starts_taken :]
-            state.starts += [reduced_start(start, self.units.length, closest, rng) for start in new]
+            state.starts += [self.reduced(start, rng) for start in starts[state.starts_taken :]]
             state.starts_taken = len(starts)
+
+    def reduced(self, start: Atoms, rng: np.random.Generator) -> np.ndarray:
+        if self.problem.system.is_loose:
+            return reduced_start(start, self.units.length, self.recipe.terrain.closest, rng)
+        return (start.positions - self.units.centre) / self.units.length
 
     def finish(self, oracle: Oracle, only_the_best: bool) -> None:
         state = self._state
@@ -163,7 +167,7 @@ class DirectSearch:
             failures=state.cost.failures,
             geometric_work=state.cost.geometric_work(len(state.species)),
             length_scale=self.units.length,
-            morphologies=np.column_stack([shares, energies]),
+            morphologies=np.column_stack([shares, energies]) if self.problem.system.is_loose else np.empty((0, 3)),
         )
 
     def _as_found(self, entry: Entry) -> Found:

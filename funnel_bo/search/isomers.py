@@ -8,6 +8,8 @@ from funnel_bo.relax.lbfgs import REACHED
 from funnel_bo.search.minimum import LOOSE, TIGHT, Ancestry, Minimum, are_related, bond_key
 from funnel_bo.search.terrain import Terrain
 
+_ASSEMBLIES_WITHIN = 0.12  # neighbour distances: molecules and islands have soft modes
+
 
 @dataclass(eq=False)
 class Entry:
@@ -32,7 +34,14 @@ class Isomers:
     ) -> Entry:
         species = self.terrain.species
         key = bond_key(minimum.survey, species)
-        return Entry(minimum, key, minimum.radii(species), first_call, times_found, finds or [minimum.ancestry])
+        return Entry(
+            minimum,
+            key,
+            self.terrain.fingerprint(minimum.positions),
+            first_call,
+            times_found,
+            finds or [minimum.ancestry],
+        )
 
     def add(self, minimum: Minimum, first_call: int, times_found: int = 1, finds: list[Ancestry] | None = None) -> None:
         entries = self.entries
@@ -56,6 +65,10 @@ class Isomers:
             entries.pop()
 
     def _are_same(self, first: Entry, second: Entry) -> bool:
+        if not self.terrain.system.is_loose:  # the bond key knows neither molecules nor periodic images
+            return np.abs(first.radii - second.radii).max() < _ASSEMBLIES_WITHIN and self.terrain.are_same(
+                first.minimum.positions, second.minimum.positions, _ASSEMBLIES_WITHIN
+            )
         gap = abs(first.minimum.energy - second.minimum.energy)
         if not (first.minimum.is_converged and second.minimum.is_converged):
             return first.key == second.key and np.abs(first.radii - second.radii).max() < 0.04

@@ -55,8 +55,3 @@ class Minimum:
     @cached_property
     def survey(self) -> Survey:
         return Survey.of(self.positions)
-
-    def radii(self, species: np.ndarray) -> np.ndarray:
-        """Sorted distances from the centre, species by species: a fingerprint of the shape."""
-        distances = np.sqrt(((self.positions - self.positions.mean(0)) ** 2).sum(1))
-        return np.sort(distances + 1000 * species)

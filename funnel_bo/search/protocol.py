@@ -42,7 +42,7 @@ class Found:
     converged: bool
     first_call: int  # at which this energy was reached
     times_found: int = 1  # independently
-    info: dict[str, Any] = field(default_factory=dict)  # more for the atoms' info
+    origins: tuple[int, ...] = ()  # in a refinement, the ranks of the earlier run's isomers that led here
 
 
 @dataclass(frozen=True)

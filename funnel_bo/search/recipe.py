@@ -1,14 +1,18 @@
 """The parts of a direct search, put together by the price of a call."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from funnel_bo.moves.disturbances import DISTURBANCES
 from funnel_bo.moves.move import Mixture, Move
-from funnel_bo.moves.regrowth import REGROWTHS
+from funnel_bo.moves.regrowth import ALLOY_REGROWTHS, REGROWTHS
 from funnel_bo.search.descriptors import Describe
+from funnel_bo.search.hopping import Hopping
 from funnel_bo.search.minimum import FINAL
 from funnel_bo.search.terrain import Terrain
+from funnel_bo.system.elements import IS_METAL, IS_NOBLE
+
+_HOP_SHARE = 0.75  # of a wave, in a covalent or ionic cluster
 
 
 @dataclass(frozen=True)
@@ -51,3 +55,17 @@ class Recipe:
     max_isomers: int
     screened: Mixture = REGROWTHS  # the selector judges their candidates
     disturbance: Move = DISTURBANCES  # always relaxed
+    hopping: Hopping | None = None
+    hop_share: float = 0.0  # of q; at 1, there are no other moves
+
+
+def with_suitable_moves(recipe: Recipe, has_chemistry: bool) -> Recipe:
+    """Metals, noble gases and model atoms pack closely. Other elements may not, and assemblies never do."""
+    system = recipe.terrain.system
+    if not system.is_loose:
+        return replace(recipe, hopping=Hopping(recipe.terrain), hop_share=1.0)
+    if recipe.terrain.is_alloy:
+        recipe = replace(recipe, screened=ALLOY_REGROWTHS)
+    if has_chemistry and not (IS_METAL | IS_NOBLE)[system.numbers].all():
+        return replace(recipe, hopping=Hopping(recipe.terrain), hop_share=_HOP_SHARE)
+    return recipe

@@ -20,6 +20,7 @@ class Settle:
     may_give_up: bool = True  # on a relaxation that is not heading into the window
     fruitless_swaps: int = 3
     swap_temperature: float = 0.0
+    swaps_within: float = 0.25  # of the best
 
     def refine(self, descent: Descent) -> Procedure[None]:
         task = descent.task
@@ -31,7 +32,21 @@ class Settle:
             return
         if current.energy <= task.best + self.rearranges_within * descent.terrain.window:
             current = yield from descent.improve_surface(current)
-        yield from descent.improve_ordering(current, self.fruitless_swaps, self.swap_temperature)
+        yield from descent.improve_ordering(current, self.fruitless_swaps, self.swap_temperature, self.swaps_within)
+        yield from descent.tighten()
+
+
+@dataclass(frozen=True)
+class Land:
+    """Only relax and tighten, where the pair model knows nothing of the surface."""
+
+    patience: int = 25
+    may_give_up: bool = True
+
+    def refine(self, descent: Descent) -> Procedure[None]:
+        if not self.may_give_up:
+            descent.ceiling = math.inf
+        yield from descent.land(descent.task.positions)
         yield from descent.tighten()
 
 
@@ -71,4 +86,6 @@ SMOOTH = Settle()
 ROUGH = Settle(rearranges_first=True, rearranges_within=1.3)
 DISORDERED = Settle(patience=45)
 GIVEN = Settle(rearranges_within=math.inf, may_give_up=False)
-ORDERING_WALK = Settle(fruitless_swaps=8, swap_temperature=0.015)
+ORDERING_WALK = Settle(fruitless_swaps=5, swap_temperature=0.015, swaps_within=math.inf)
+HOPPED = Land()
+GIVEN_AS_IS = Land(may_give_up=False)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from funnel_bo.moves.disturbances import random_start
-from funnel_bo.moves.survey import Survey
+from funnel_bo.moves.survey import ENVIRONMENTS, Survey
 from funnel_bo.oracle.oracle import Finished
 from funnel_bo.search import refiners
 from funnel_bo.search.descent import Outcome, Refiner, Task
@@ -23,6 +23,8 @@ _SHUFFLE_SHARE = 0.5  # of the waves from then on
 _RETRY_SEEN = 0.05  # different structures can share a key, and a second descent can end differently
 _WALKS = 0.25  # among an alloy's orderings, for each of q
 _WALK_FOCUS = 0.7  # the chance that a walk starts from the best
+_WALK_TEMPERATURE = 0.4  # among an alloy's geometries, each at its best ordering so far
+_HOP_FOCUS = 0.35  # the chance that a hop starts from the best
 _STARTS_PER_WAVE = 32
 _MAX_PARENTS = 500
 _MOST_SLOTS = 4096  # in a wave; it only serves to number the descents
@@ -45,6 +47,7 @@ class Proposal:
     ancestry: Ancestry = ()  # of its parent
     screening: Screening | None = None
     is_disturbance: bool = False
+    geometry: Morphology | None = None  # whose orderings it walks among
 
 
 @dataclass
@@ -57,18 +60,40 @@ class Wave:
 def plan(recipe: Recipe, state: State) -> Wave:
     """Changes nothing that a checkpoint holds, so a wave can be abandoned at any moment."""
     rng = np.random.default_rng([recipe.seed, state.waves])
+    only_hops = recipe.hop_share == 1
     if state.starts:
-        return Wave([Proposal(positions, refiners.GIVEN) for positions in state.starts[:_STARTS_PER_WAVE]])
+        given: Refiner = refiners.GIVEN_AS_IS if only_hops else refiners.GIVEN
+        return Wave([Proposal(positions, given) for positions in state.starts[:_STARTS_PER_WAVE]])
+    hops = _hops(recipe, state, rng)
+    if only_hops or (hops and not state.parents):
+        return Wave(hops)
     if not state.parents:
         return Wave([Proposal(random_start(recipe.terrain, rng), refiners.DISORDERED)])
-    wave, shortfall = _screen(recipe, state, rng)
+    wave, shortfall = _screen(recipe, state, max(recipe.q - len(hops), 1), rng)
     # Long descents lead, so that workers finish together.
     wave.proposals.sort(key=lambda proposal: proposal.refiner is not refiners.ROUGH)
-    count = _count_disturbances(recipe, state, rng)
+    count = 0 if hops else _count_disturbances(recipe, state, rng)
     # Disturbances also fill the wave when the other moves run out of new structures.
     parents = [state.parents[key] for key in _draw_parents(state, count + shortfall, rng)]
-    wave.proposals[:0] = [*(_disturb(recipe, parent, rng) for parent in parents), *_walks(recipe, state, rng)]
+    leading = hops + [_disturb(recipe, parent, rng) for parent in parents]
+    if not hops:
+        leading += _ordering_walks(recipe, state, rng) if recipe.terrain.is_alloy else _shuffles(state, rng)
+    wave.proposals[:0] = leading
     return wave
+
+
+def _hops(recipe: Recipe, state: State, rng: np.random.Generator) -> list[Proposal]:
+    if recipe.hopping is None:
+        return []
+    entries = state.isomers.entries
+    if not entries:
+        return [Proposal(recipe.hopping.propose(None, rng).positions, refiners.HOPPED)]
+    hops = []
+    for rank in rng.geometric(_HOP_FOCUS, math.ceil(recipe.hop_share * recipe.q)) - 1:
+        parent = entries[rank % len(entries)].minimum
+        candidate = recipe.hopping.propose(parent.positions, rng)
+        hops.append(Proposal(candidate.positions, refiners.HOPPED, () if candidate.is_independent else parent.ancestry))
+    return hops
 
 
 def _disturb(recipe: Recipe, parent: Minimum, rng: np.random.Generator) -> Proposal:
@@ -87,19 +112,29 @@ def _count_disturbances(recipe: Recipe, state: State, rng: np.random.Generator) 
     return max(int(rng.binomial(pace.most_disturbances, share)), pace.least_disturbances)
 
 
-def _walks(recipe: Recipe, state: State, rng: np.random.Generator) -> list[Proposal]:
-    """Among the chemical orderings of an alloy, or else among the surfaces of the best isomers."""
-    refiner: Refiner
-    if recipe.terrain.is_alloy:
-        lowest = sorted(state.parents.values(), key=lambda parent: parent.energy)
-        refiner = refiners.ORDERING_WALK
-        count = max(int(recipe.q * _WALKS), 1)
-    else:
-        lowest = [entry.minimum for entry in state.isomers.entries]
-        refiner = refiners.Shuffle()
-        count = int(state.waves_without_gain >= _SHUFFLE_AFTER and rng.random() < _SHUFFLE_SHARE)
-    parents = [lowest[rank % len(lowest)] for rank in rng.geometric(_WALK_FOCUS, count) - 1]
-    return [Proposal(parent.positions, refiner, parent.ancestry) for parent in parents]
+def _shuffles(state: State, rng: np.random.Generator) -> list[Proposal]:
+    """Among the surfaces of the best isomers."""
+    entries = state.isomers.entries
+    count = int(state.waves_without_gain >= _SHUFFLE_AFTER and rng.random() < _SHUFFLE_SHARE)
+    parents = [entries[rank % len(entries)].minimum for rank in rng.geometric(_WALK_FOCUS, count) - 1]
+    return [Proposal(parent.positions, refiners.Shuffle(), parent.ancestry) for parent in parents]
+
+
+def _ordering_walks(recipe: Recipe, state: State, rng: np.random.Generator) -> list[Proposal]:
+    """A geometry may be high only for want of its best ordering, so each gets walks until they stop paying."""
+    orderings: dict[Morphology, list[Minimum]] = {}
+    for morphology, parent in sorted(state.parents.items(), key=lambda item: item[1].energy):
+        orderings.setdefault(morphology[ENVIRONMENTS], []).append(parent)
+    geometries = list(orderings)
+    energies = np.array([orderings[geometry][0].energy for geometry in geometries])
+    weights = np.exp((energies[0] - energies) / _WALK_TEMPERATURE)
+    weights /= [1 + state.children[geometry] for geometry in geometries]
+    walks = []
+    for index in rng.choice(len(geometries), max(int(recipe.q * _WALKS), 1), p=weights / weights.sum()):
+        geometry = geometries[index]
+        parent = orderings[geometry][(rng.geometric(_WALK_FOCUS) - 1) % len(orderings[geometry])]
+        walks.append(Proposal(parent.positions, refiners.ORDERING_WALK, parent.ancestry, geometry=geometry))
+    return walks
 
 
 def _draw_parents(state: State, count: int, rng: np.random.Generator) -> list[Morphology]:
@@ -110,10 +145,10 @@ def _draw_parents(state: State, count: int, rng: np.random.Generator) -> list[Mo
     return [keys[index] for index in rng.choice(len(keys), count, p=weights / weights.sum())]
 
 
-def _screen(recipe: Recipe, state: State, rng: np.random.Generator) -> tuple[Wave, int]:
+def _screen(recipe: Recipe, state: State, q: int, rng: np.random.Generator) -> tuple[Wave, int]:
     """A wave of the candidates that the selector picks, and how many it lacks for want of new ones."""
     selector = state.selector
-    quota = selector.quota(recipe.q, state.waves, narrow=state.waves_without_gain < recipe.pace.narrow_until)
+    quota = selector.quota(q, state.waves, narrow=state.waves_without_gain < recipe.pace.narrow_until)
     shares = selector.shares()
     parents = _draw_parents(state, quota.made, rng)
     wave = Wave()
@@ -143,7 +178,7 @@ def tasks(recipe: Recipe, state: State, wave: Wave, max_calls: int) -> list[Task
     """The best is held fixed within a wave, so that the order of the descents does not matter."""
     entries = state.isomers.entries
     best = (entries[0].minimum.energy, entries[0].key) if entries else (math.inf, -1)
-    weights = state.swaps.weights() if recipe.terrain.is_alloy else None
+    weights = state.swaps.weights() if recipe.terrain.is_alloy and recipe.hop_share < 1 else None
     return [
         Task(
             proposal.positions,
@@ -165,7 +200,7 @@ def absorb(recipe: Recipe, state: State, wave: Wave, finished: list[Finished[Out
     state.cost.pair_terms += wave.pair_terms
     state.selector.start_tallying(wave.moves)
     for proposal, each in descents:
-        if each.result.minima:
+        if each.result.minima and recipe.hop_share < 1:
             _teach(recipe, state, proposal, each.result)
     gains = len(state.history)
     for proposal, each in descents:
@@ -178,6 +213,8 @@ def absorb(recipe: Recipe, state: State, wave: Wave, finished: list[Finished[Out
         if proposal.screening is not None:
             state.seen.add(proposal.screening.key)
             state.children[proposal.screening.parent] += 1
+        if proposal.geometry is not None:
+            state.children[proposal.geometry] += 1
     state.waves_without_gain = 0 if len(state.history) > gains else state.waves_without_gain + 1
     state.swaps = state.swaps.updated([swap for each in finished for swap in each.result.swaps])
     if len(state.parents) > 2 * _MAX_PARENTS:

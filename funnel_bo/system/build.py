@@ -27,7 +27,7 @@ RESULT_KEYS = (
     "comment_energy",
     "point_group",
     "fragments",
-    "origin",
+    "origins",
 )
 _RESULT_ARRAYS = ("forces", "momenta", "energies", "extra_columns")
 

@@ -10,7 +10,8 @@ def _among(symbols: str) -> np.ndarray:
     return np.isin(chemical_symbols, symbols.split())
 
 
-IS_VOLATILE = _among("H He N O F Ne Cl Ar Br Kr I Xe Rn")  # these gather into molecules that only touch each other
+IS_NOBLE = _among("He Ne Ar Kr Xe Rn")
+IS_VOLATILE = IS_NOBLE | _among("H N O F Cl Br I")  # these gather into molecules that only touch each other
 IS_NON_METAL = IS_VOLATILE | _among("C P S Se")
 IS_METALLOID = _among("B Si Ge As Sb Te")
 IS_METAL = ~(IS_NON_METAL | IS_METALLOID)

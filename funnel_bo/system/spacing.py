@@ -10,9 +10,8 @@ def length_guess(template: Atoms) -> float:
     return 2 * float(covalent_radii[template.numbers].mean()) if template.numbers.all() else 1.1
 
 
-def bond_limits(template: Atoms) -> tuple[float, float]:
+def bond_limits(radii: np.ndarray) -> tuple[float, float]:
     """In neighbour distances: nearer than the first is a collapse, and farther than the second is no bond."""
-    radii = covalent_radii[template.numbers]
     return 0.5 * radii.min() / radii.mean(), 1.6 * radii.max() / radii.mean()
 
 

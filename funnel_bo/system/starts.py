@@ -11,10 +11,12 @@ import numpy as np
 from ase import Atoms
 from scipy.spatial import KDTree
 
+from funnel_bo.structure.constraints import fixed_atoms
 from funnel_bo.structure.files import read_structures
 from funnel_bo.structure.neighbours import coordinates, neighbour_distance
 from funnel_bo.system.box import unwrapped
 from funnel_bo.system.build import without_results
+from funnel_bo.system.matching import matched
 from funnel_bo.system.spacing import length_guess, separate
 from funnel_bo.system.system import System
 
@@ -46,9 +48,10 @@ def read_starts(start: Any) -> list[Atoms]:
     return [frame for item in items for frame in read_starts(item)]
 
 
-def _in_order(frame: Atoms, numbers: np.ndarray, label: str) -> Atoms:
-    """``frame`` with its atoms in the order of ``numbers``. Atoms of no element match any."""
-    if frame.constraints:
+def _in_order(frame: Atoms, system: System, label: str) -> Atoms:
+    """``frame`` with its atoms in the system's order. Atoms of no element match any."""
+    numbers = system.numbers
+    if frame.constraints and not (system.n_support and fixed_atoms(frame).sum() <= system.fixed.sum()):
         raise ValueError(f"{label} has constraints, which the search cannot honour: {frame.constraints}")
     labelled = frame.numbers.any() and numbers.any()
     if len(frame) != len(numbers) or (labelled and sorted(frame.numbers) != sorted(numbers)):
@@ -56,13 +59,15 @@ def _in_order(frame: Atoms, numbers: np.ndarray, label: str) -> Atoms:
         raise ValueError(f"{label} is {frame.get_chemical_formula()}, but the search is for {wanted}")
     if not np.isfinite(frame.positions).all():
         raise ValueError(f"{label} has positions that are not finite")
+    if not system.is_loose:
+        return matched(system, frame if labelled else Atoms(numbers, frame.positions), label)
     if not labelled:
         return frame
     return frame[np.argsort(frame.numbers, kind="stable")[np.argsort(np.argsort(numbers, kind="stable"))]]
 
 
 def in_order_of(system: System, frames: list[Atoms]) -> list[Atoms]:
-    return [_in_order(frame, system.numbers, f"starting structure {k}") for k, frame in enumerate(frames, 1)]
+    return [_in_order(frame, system, f"starting structure {k}") for k, frame in enumerate(frames, 1)]
 
 
 def with_setting_of(system: System, start: Atoms) -> System:

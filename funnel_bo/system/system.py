@@ -53,6 +53,11 @@ class System:
         return np.setdiff1d(np.arange(self.n_support, len(self)), bound)
 
     @property
+    def is_loose(self) -> bool:
+        """Whether it is a free cluster of loose atoms."""
+        return not (self.n_support or self.molecules)
+
+    @property
     def support(self) -> Atoms:
         return self.template[: self.n_support]
 

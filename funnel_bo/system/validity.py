@@ -12,7 +12,7 @@ from funnel_bo.system.system import System
 
 CLOSEST = 0.55  # of two covalent radii; the shortest bond known, in Cr2, is 0.60
 _FARTHEST = 1.6  # of two covalent radii
-_LONGEST_BOND = 1.3  # of a molecule's own; O2 on a metal, and a shared proton, reach 1.25
+LONGEST_BOND = 1.3  # of a molecule's own; O2 on a metal, and a shared proton, reach 1.25
 _VALID, _NOT_FINITE, _OFF_SIDE, _BROKEN, _COLLAPSED, _APART = range(6)
 _FLAWS = (
     None,
@@ -117,7 +117,7 @@ class Validity:
             np.flatnonzero(system.fixed),
             system.template.positions[: system.n_support].copy(),
             np.vstack([np.empty((0, 2), np.int64), *bonds]).copy(),
-            _LONGEST_BOND * np.linalg.norm(np.vstack([np.empty((0, 3)), *vectors]), axis=1),
+            LONGEST_BOND * np.linalg.norm(np.vstack([np.empty((0, 3)), *vectors]), axis=1),
             np.zeros(3) if system.up is None else system.up,
             *upper_side(system),
         )

@@ -9,11 +9,12 @@ from ase.data import covalent_radii
 from torch import Tensor
 
 from funnel_bo.moves import general
+from funnel_bo.moves.hops import Hop
 from funnel_bo.moves.placing import Bodies
 from funnel_bo.rff.local.features import BoundFeatures, LocalFeatures
 from funnel_bo.rff.local.units import ModelUnits
 from funnel_bo.search.learned.landscape import Landscape, Restraints
-from funnel_bo.search.learned.repertoire import Move, moves_for
+from funnel_bo.search.learned.repertoire import moves_for
 from funnel_bo.system.sameness import Sameness
 from funnel_bo.system.system import System
 from funnel_bo.system.vacuum import cell_widths
@@ -53,7 +54,7 @@ class Arena:
     units: ModelUnits
     box: Atoms  # the template in real units
     bodies: Bodies
-    moves: list[Move]
+    moves: list[Hop]
     validity: Validity
     sameness: Sameness
     restraints: Restraints | None

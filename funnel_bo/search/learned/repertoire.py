@@ -1,15 +1,14 @@
 """The moves that suit a system, each tried more as it finds more."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from funnel_bo.moves import crystal, general, molecular, symmetric
+from funnel_bo.moves.hops import Hop, general_hops
 from funnel_bo.moves.move import Mixture, Space
 from funnel_bo.moves.placing import Bodies
-from funnel_bo.moves.regrowth import REGROWTHS, Regrow
+from funnel_bo.moves.regrowth import ALLOY_REGROWTHS, REGROWTHS
 from funnel_bo.moves.surface import rearrange_surface
 from funnel_bo.moves.survey import Survey
 from funnel_bo.structure.neighbours import neighbour_distance
@@ -18,13 +17,6 @@ from funnel_bo.system.system import System
 
 _PRIOR_WORK = 300.0  # evaluations: until a move has had this many, it counts as average
 _FIXED_SHARE = 0.4  # of the tries follow the first shares, so that no move dies out
-
-
-@dataclass(frozen=True)
-class Move:
-    propose: Callable[[np.ndarray, np.random.Generator], np.ndarray]
-    share: float
-    is_leap: bool = False  # it owes nothing to the parent, so its energy is the least certain
 
 
 @dataclass(frozen=True)
@@ -45,47 +37,21 @@ def _resurface(positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return length * rearrange_surface((positions - positions.mean(0)) / length, rng, rng.random() < 0.3)[0]
 
 
-def _swap_some(bodies: Bodies, positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    for _ in range(rng.geometric(0.7)):
-        positions = general.swap(bodies, positions, rng)
-    return positions
-
-
-def moves_for(bodies: Bodies) -> list[Move]:
+def moves_for(bodies: Bodies) -> list[Hop]:
     """The first needs no parent."""
     system = bodies.system
     loose = system.numbers[system.loose]
     is_mixed = len(set(loose)) > 1
     is_metallic = bool((IS_METAL[loose] | (loose == 0)).all())
-    moves = [
-        Move(lambda _, rng: general.assemble(bodies, rng), 0.5, is_leap=True),
-        Move(partial(general.relocate, bodies), 2.0),
-        Move(partial(general.rebuild_side, bodies), 1.0),
-        Move(partial(general.rattle, bodies), 1.0),
-        Move(partial(general.twist, bodies), 0.7),
-    ]
-    if system.molecules:
-        moves.append(Move(partial(molecular.reorient, bodies), 3.0))
-    if is_mixed:
-        moves.append(Move(partial(_swap_some, bodies), 3.0 if is_metallic else 0.7))
-    if len(loose) > 3 and not is_metallic:
-        moves.append(Move(partial(general.turn_bond, bodies), 0.7))
-    if len(loose) == len(system) > 2:
-        moves.append(Move(lambda _, rng: symmetric.symmetric(bodies, rng), 3.0, is_leap=True))
-        moves.append(Move(partial(symmetric.symmetrise, bodies), 1.5))
-    if len(loose) == len(system) > 11:
-        moves.append(
-            Move(lambda _, rng: crystal.cut_crystal(bodies, rng), 2.0 if bodies.is_salt else 0.2, is_leap=True)
-        )
+    moves = general_hops(bodies)
     if len(loose) == len(system) > 6 and (is_metallic or not is_mixed):
         size = min(len(loose) / 10, 5.0) * (1.0 if is_metallic else 0.3)
-        # Atoms of two sizes also pack around six-fold axes.
-        regrowth = Mixture.of((REGROWTHS, 9), (Regrow(6), 1)) if is_mixed else REGROWTHS
-        moves += [Move(partial(_regrow, system, regrowth), 2 * size), Move(_resurface, 0.5 * size)]
+        regrowth = ALLOY_REGROWTHS if is_mixed else REGROWTHS
+        moves += [Hop(partial(_regrow, system, regrowth), 2 * size), Hop(_resurface, 0.5 * size)]
     return moves
 
 
-def shares_of(moves: list[Move], tally: np.ndarray) -> np.ndarray:
+def shares_of(moves: list[Hop], tally: np.ndarray) -> np.ndarray:
     """``tally`` has a row of each move's finds, and a row of the evaluations that it took."""
     finds, work = tally
     overall = (finds.sum() + 1) / (work.sum() + _PRIOR_WORK)
