@@ -40,7 +40,7 @@ def attempt(name, method, seed, limit, options):
             str(seed),
             str(limit),
         ]
-        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout.splitlines()[-1])
+        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout.splitlines()[0])
     calculator = Metered(problem.calculator)
     named = {**OURS[method], **({"support": problem.support()} if problem.support else {})}
     if method != "direct":

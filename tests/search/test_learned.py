@@ -5,10 +5,8 @@ import signal
 import numpy as np
 import pytest
 from ase import Atoms
-from ase.build import fcc111
 from ase.calculators.emt import EMT
 from ase.cluster import Icosahedron
-from ase.constraints import FixAtoms
 from ase.optimize import BFGS
 from scipy.spatial.distance import pdist
 
@@ -140,7 +138,9 @@ def holed(count, atoms, results):
 
 @pytest.mark.parametrize("fault", [failing, noisy, absurd_at_first, too_low_at(1, 12), too_low_at(5, 3), holed])
 def test_a_faulty_potential_neither_stalls_nor_misleads(fault):
-    result = find_minimum(Faulty(fault), "Cu13", budget=24, max_isomers=1, stop_at=CU13 + 0.01 if fault is noisy else None)
+    result = find_minimum(
+        Faulty(fault), "Cu13", budget=24, max_isomers=1, stop_at=CU13 + 0.01 if fault is noisy else None
+    )
     assert result.converged and result.energy == pytest.approx(CU13, abs=5e-3)
 
 

@@ -3,13 +3,12 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import torch
 
-from funnel_bo.moves import general, symmetric
 from funnel_bo.search.learned import descending
-from funnel_bo.search.learned.arena import Arena, shaken
+from funnel_bo.search.learned.arena import shaken
 from funnel_bo.search.learned.basins import TIGHT, Basin
 from funnel_bo.search.learned.choice import Candidates, Chooser, Describe, by_gp
+from funnel_bo.search.learned.opening import opening
 from funnel_bo.search.learned.record import Plan, Record
 from funnel_bo.search.learned.settings import Settings
 from funnel_bo.search.learned.walk import Walk
@@ -48,23 +47,6 @@ class Strategy:
             return by_gp(record, candidates, count, self.describe, self.policy, self.settings, len(record.calls))
         order = np.argsort(candidates.score) if self.policy == "estimate" else rng.permutation(len(candidates.score))
         return order[:count].tolist()
-
-
-def opening(arena: Arena, index: int, rng: np.random.Generator) -> Plan:
-    """A structure for a model that knows nothing: eased by its prior, and shaken so that every force says something."""
-    system, bodies = arena.system, arena.bodies
-    weights = torch.zeros(arena.exact.pairs.mixing.shape[-1] - 1 + arena.exact.phases.numel())
-    prior = arena.landscape(weights.to(arena.exact.phases))
-    for _ in range(20):
-        if index % 3 == 2 and len(system.loose) == len(system):
-            built = symmetric.symmetric(bodies, rng)
-        else:
-            built = general.assemble(bodies, rng, 12 if index % 3 else 200)
-        eased = prior.run([prior.relax(built, 0.05, 10)])[0][0]
-        positions = shaken(system, eased if arena.is_valid(eased) else built, 0.04 if system.molecules else 0.08, rng)
-        if arena.is_valid(positions):
-            break
-    return Plan(arena.centred(positions))
 
 
 def refit(record: Record, settings: Settings, count: int) -> None:
