@@ -1,6 +1,6 @@
 """The stopper beside Optuna's pruners and DeepHyper.
 
-    python benchmarks/stopper.py replay [--curves FOLDER] [--orders 20]
+    python benchmarks/stopper.py replay [--curves FOLDER] [--orders 20] [--cache FILE]
     python benchmarks/stopper.py speed
 
 FOLDER holds _tasks.csv and one CSV a task, with the columns config, step and value. Without it, the curves come
@@ -8,10 +8,8 @@ from small networks that are trained here. DeepHyper is timed if `deephyper[core
 """
 
 import argparse
-import csv
 import importlib.util
 import resource
-from multiprocessing import Pool
 from pathlib import Path
 
 from harness import describe_machine, header, measure, row, spread  # isort: skip
@@ -21,9 +19,8 @@ import optuna
 
 from funnel_bo.stopping import LCModelStopper, Reason
 
-from networks import NETWORK_TASKS, network_curve, random_settings
+from curves import FITTED_ON, ends_of, network_tasks, one_run, published_tasks, remembered_fits
 
-RUN = 30
 PRUNERS = {
     "median": lambda steps: optuna.pruners.MedianPruner(),
     "Hyperband": lambda steps: optuna.pruners.HyperbandPruner(1, steps),
@@ -31,23 +28,10 @@ PRUNERS = {
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
-def stored_tasks(folder):
-    for task in csv.DictReader((folder / "_tasks.csv").read_text().splitlines()):
-        rows = csv.DictReader((folder / f"{task['task']}.csv").read_text().splitlines())
-        values = np.array([float(line["value"]) for line in rows]).reshape(int(task["configs"]), -1)
-        yield task["task"], values if task["direction"] == "max" else -values
-
-
-def trained_tasks():
-    for task in NETWORK_TASKS:
-        rng = np.random.default_rng(0)
-        yield task, -np.array([list(network_curve(task, **random_settings(rng))) for _ in range(100)])
-
-
-def replay_ours(curves):
-    """The steps spent, the curve chosen, its value when it stopped, and each forecast's
-    (P(below best), was below, is a stop, in interval)."""
-    stopper, steps, reported, forecasts = LCModelStopper(curves.shape[1]), 0, [], []
+def replay_ours(curves, patience=None):
+    """The steps spent, the curve chosen, and each forecast's (P(below best), was below, is a stop, in interval)."""
+    stopper = LCModelStopper(curves.shape[1], early_stopping_patience=patience)
+    steps, reported, forecasts = 0, [], []
     for curve in curves:
         trial = stopper.next_trial()
         best = trial.best_finished
@@ -62,7 +46,7 @@ def replay_ours(curves):
                 break
         steps += trial.step
         reported.append(trial.objective if np.isfinite(trial.objective) else -np.inf)
-    return steps, int(np.argmax(reported)), max(reported), forecasts
+    return steps, int(np.argmax(reported)), forecasts
 
 
 def replay_pruner(curves, pruner, name):
@@ -79,34 +63,36 @@ def replay_pruner(curves, pruner, name):
         return value
 
     study.optimize(objective, len(curves))
-    return steps, study.best_trial.number, study.best_value
+    return steps, study.best_trial.number
 
 
-def one_run(values, order):
-    curves = values[np.random.default_rng([7, order]).permutation(len(values))[:RUN]]
-    ends = np.where(np.isfinite(curves[:, -1]), curves[:, -1], -np.inf)
+def compare(curves, name):
+    """Each rule's share of the steps and the rank of its choice, and our forecasts."""
     *ours, forecasts = replay_ours(curves)
-    results = [ours, *(replay_pruner(curves, make(curves.shape[1]), str(order)) for make in PRUNERS.values())]
-    scores = [
-        (steps / curves.size, 1 + (ends > ends[chosen]).sum(), 1 + (ends > value).sum())
-        for steps, chosen, value in results
-    ]
-    return scores, forecasts
+    results = [ours, replay_ours(curves, patience=0.25)[:2]]
+    results += [replay_pruner(curves, make(curves.shape[1]), name) for make in PRUNERS.values()]
+    ends = ends_of(curves)
+    return [(steps / curves.size, 1 + (ends > ends[chosen]).sum()) for steps, chosen in results], forecasts
 
 
-def replay(folder, orders):
-    print("Ranks are among the curves' ends: of the chosen curve's end, and (in brackets) of its value when stopped.\n")
-    header("task", *(f"{rule}: steps, rank" for rule in ("ours", *PRUNERS)))
-    tasks, forecasts = [], []
-    with Pool(2) as pool:
-        for task, values in stored_tasks(folder) if folder else trained_tasks():
-            runs = pool.starmap(one_run, [(values, order) for order in range(orders)])
-            tasks.append([results for results, _ in runs])
-            forecasts += [forecast for _, made in runs for forecast in made]
-            row(task, *("{:.0%}, {:.2f} ({:.2f})".format(*scores) for scores in np.mean(tasks[-1], 0)))
-    by_order = np.mean(tasks, 0)
-    pairs = zip(by_order.mean(0), by_order.std(0, ddof=1) / np.sqrt(orders), strict=True)
-    row("mean ± standard error", *(f"{m[0]:.1%} ±{e[0]:.1%}, {m[1]:.2f} ±{e[1]:.2f} ({m[2]:.2f})" for m, e in pairs))
+def summary(name, scores):
+    """``scores`` is (tasks, orders, rules, 2)."""
+    by_order = np.mean(scores, 0)
+    pairs = zip(by_order.mean(0), by_order.std(0, ddof=1) / np.sqrt(len(by_order)), strict=True)
+    row(name, *(f"{m[0]:.1%} ±{e[0]:.1%}, {m[1]:.2f} ±{e[1]:.2f}" for m, e in pairs))
+
+
+def replay(tasks, orders):
+    print("Cells are the share of the steps, and the rank of the chosen curve's end. * marks tasks that were fitted.\n")
+    header("task", "ours", "ours, patience 0.25", *PRUNERS)
+    scores, forecasts = {}, []
+    for task, values in tasks.items():
+        runs = [compare(one_run(values, 7, order), str(order)) for order in range(orders)]
+        scores[task] = [results for results, _ in runs]
+        forecasts += [forecast for _, made in runs for forecast in made]
+        row(task + " *" * (task in FITTED_ON), *("{:.0%}, {:.2f}".format(*mean) for mean in np.mean(scores[task], 0)))
+    summary("all", list(scores.values()))
+    summary("held out", [scores[task] for task in scores if task not in FITTED_ON])
     probability, below, stopped, inside = np.array(forecasts).T
     print()
     header("forecast P(ends below the best)", "decisions", "mean forecast", "share that did")
@@ -123,11 +109,17 @@ def noisy_curve(top, steps, seed):
 
 
 def our_decision(points, steps, family="mmf4"):
-    stopper = LCModelStopper(steps, lc_model=family, early_stopping_patience=steps)
-    trial = stopper.with_history([(range(1, steps + 1), noisy_curve(0.9, steps, 0))])
-    for step, value in enumerate(noisy_curve(0.92, steps, 1)[:points], 1):
+    stopper = LCModelStopper(
+        steps,
+        lc_model=family,
+    )
+    # A trial that trails 30 curves with a late gain meets every rule.
+    z = np.arange(1, steps + 1)
+    history = [(z.tolist(), (noisy_curve(0.9, steps, seed) + 0.3 * (z > 0.8 * steps)).tolist()) for seed in range(30)]
+    trial = stopper.with_history(history)
+    for step, value in enumerate(noisy_curve(0.5, steps, 30)[:points], 1):
         trial.observe(step, value)
-    return trial.stop
+    return trial._decide
 
 
 def deephyper_decision(points, steps):
@@ -165,6 +157,13 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=["replay", "speed"])
     parser.add_argument("--curves", type=Path)
     parser.add_argument("--orders", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0, help="of the small networks' settings")
+    parser.add_argument("--cache", type=Path, help="a file that keeps trained curves and fits for the next run")
     options = parser.parse_args()
     describe_machine("torch", "optuna")
-    replay(options.curves, options.orders) if options.part == "replay" else speed()
+    if options.part == "speed":
+        speed()
+    else:
+        with remembered_fits(options.cache) as cache:
+            tasks = published_tasks(options.curves) if options.curves else network_tasks(cache, options.seed)
+            replay(tasks, options.orders)

@@ -38,15 +38,30 @@ class Forecast:
         return float(low), float(high)
 
 
+def _recent(values: np.ndarray) -> int:
+    return max(math.ceil(len(values) / 3), 2)
+
+
+def level_of(values: np.ndarray) -> float:
+    """The mean of the latest third."""
+    return float(without_spikes(values)[-_recent(values) :].mean())
+
+
+def noise_between(own: np.ndarray, beside: np.ndarray) -> float:
+    """How much the distance between two curves has lately changed in a step."""
+    return float(np.abs(np.diff(own - beside)[-max(_recent(own), 3) :]).mean())
+
+
 def _pooled(
     draws: np.ndarray, own: np.ndarray, beside: np.ndarray, end: float, miss: float, ahead: float, n_finished: int
 ) -> np.ndarray:
     """``own`` and ``beside`` are this curve and the rival at the same steps, and ``ahead`` is in log steps."""
-    recent = max(math.ceil(len(own) / 3), 2)
-    level, rivals_level = (without_spikes(values)[-recent:].mean() for values in (own, beside))
-    noise = np.abs(np.diff(own - beside)[-max(recent, 3) :]).mean()
+    level = level_of(own)
+    rivals_level = level_of(beside)
+    noise = noise_between(own, beside)
     low, middle, high = np.quantile(draws, [0.17, 0.5, 0.83])
-    gap, gain = level - rivals_level, abs(end - rivals_level)
+    gap = level - rivals_level
+    gain = abs(end - rivals_level)
     trend = (middle - level) - (end - miss - rivals_level)  # how much more the family expects of this curve
     # The best of many curves owes some of its late gain to luck.
     centre = end + _GAP_GROWTH * gap - _RIVALS_LUCK * math.log1p(n_finished) * gain + _TREND_SHARE * trend

@@ -1,41 +1,52 @@
 """The curves that trials share."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum, auto
 
 import numpy as np
+
+
+class Status(Enum):
+    RUNNING = auto()
+    FINISHED = auto()
+    PRUNED = auto()  # it has ended, and can never be chosen
 
 
 @dataclass(eq=False)
 class Curve:
     steps: list[float] = field(default_factory=list)
-    values: list[float] = field(default_factory=list)
-    finished: bool = False
+    observed: list[float] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)  # what the rules judge at each step
+    status: Status = Status.RUNNING
+    sampled: tuple[np.ndarray, np.ndarray] | None = None  # a cache: a grid of steps, and the values on it
 
-    def to_json(self) -> dict[str, Any]:
-        values = [value if math.isfinite(value) else str(value) for value in self.values]  # JSON has no NaN
-        return {"steps": list(self.steps), "values": values, "finished": self.finished}
+    def at(self, step: float) -> float:
+        """Interpolated between the steps, and constant beyond them."""
+        after = min(bisect_left(self.steps, step), len(self.steps) - 1)
+        if after == 0 or self.steps[after] <= step:
+            return self.values[after]
+        share = (self.steps[after] - step) / (self.steps[after] - self.steps[after - 1])
+        return share * self.values[after - 1] + (1 - share) * self.values[after]
 
-    @staticmethod
-    def from_json(record: dict[str, Any]) -> "Curve":
-        return Curve(list(record["steps"]), [float(value) for value in record["values"]], record["finished"])
 
+@dataclass(frozen=True)
+class Others:
+    """The curves that one trial is compared with."""
 
-@dataclass
-class History:
-    curves: list[Curve] = field(default_factory=list)
+    curves: list[Curve]
 
-    def finished(self, but: Curve) -> list[Curve]:
-        return [curve for curve in self.curves if curve.finished and curve is not but]
+    def ended(self) -> list[Curve]:
+        return [curve for curve in self.curves if curve.status is not Status.RUNNING]
 
-    def best(self, but: Curve) -> Curve | None:
+    def rival(self) -> Curve | None:
         """The finished curve that ended highest."""
-        sound = (curve for curve in self.finished(but) if math.isfinite(curve.values[-1]))
+        finished = (curve for curve in self.curves if curve.status is Status.FINISHED)
+        sound = (curve for curve in finished if math.isfinite(curve.values[-1]))
         return max(sound, key=lambda curve: curve.values[-1], default=None)
 
-    def values_at(self, step: float, but: Curve) -> np.ndarray:
+    def values_at(self, step: float) -> np.ndarray:
         """The finite values of the curves that reached this step."""
-        reached = (curve for curve in self.curves if curve is not but and curve.steps[0] <= step <= curve.steps[-1])
-        values = np.array([np.interp(step, curve.steps, curve.values[: len(curve.steps)]) for curve in reached])
+        values = np.array([curve.at(step) for curve in self.curves if curve.steps[0] <= step <= curve.steps[-1]])
         return values[np.isfinite(values)]

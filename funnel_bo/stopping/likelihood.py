@@ -21,8 +21,10 @@ def without_spikes(values: np.ndarray) -> np.ndarray:
     """Replace each inner point that stands far out by the nearer of its neighbours. A monotone curve is unchanged."""
     if len(values) < 4:
         return values
-    middle = np.median([values[:-2], values[1:-1], values[2:]], axis=0)
-    reach = _SPIKE * np.quantile(np.abs(np.diff(values)), 0.5, method="lower")
+    middle = values[1:-1].clip(np.minimum(values[:-2], values[2:]), np.maximum(values[:-2], values[2:]))
+    changes = np.abs(values[1:] - values[:-1])
+    half = (len(changes) - 1) // 2
+    reach = _SPIKE * np.partition(changes, half)[half]  # np.median takes ten times as long on a short curve
     inner = np.where(np.abs(values[1:-1] - middle) > reach, middle, values[1:-1])
     return np.concatenate([values[:1], inner, values[-1:]])
 

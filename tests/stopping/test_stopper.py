@@ -75,7 +75,7 @@ def test_patience(patience, step):
 
 
 def test_a_converged_trial_may_be_the_best():
-    stopper = LCModelStopper(40)
+    stopper = LCModelStopper(40, early_stopping_patience=0.25)
     assert run(stopper, np.minimum(curve(1.2), 0.7)).reason == Reason.CONVERGED
     assert stopper.best_finished == 0.7 and run(stopper, curve(0.3)).reason == Reason.FORECAST
 
@@ -155,7 +155,11 @@ def test_a_bad_observation_changes_nothing():
 
 
 @pytest.mark.filterwarnings("error")
-@given(st.lists(st.lists(st.floats(), min_size=6, max_size=6), min_size=3, max_size=3), st.sampled_from(list(FAMILIES)))
-def test_any_numbers_give_a_decision(curves, family):
-    stopper = LCModelStopper(6, lc_model=family, early_stopping_patience=6, min_done_for_outlier_detection=1)
+@given(
+    st.lists(st.lists(st.floats(), min_size=6, max_size=6), min_size=3, max_size=3),
+    st.sampled_from(list(FAMILIES)),
+    st.sampled_from([6, None]),
+)
+def test_any_numbers_give_a_decision(curves, family, patience):
+    stopper = LCModelStopper(6, lc_model=family, early_stopping_patience=patience, min_done_for_outlier_detection=1)
     assert all(run(stopper, values).stop() is True for values in curves)
