@@ -51,9 +51,11 @@ def test_run_folder(expected):
 def test_stopper(expected):
     stopper = LCModelStopper.from_json(json.loads(Path("stopper.json").read_text()))
     assert [stopper.observations, stopper.best_finished] == expected["stopper"]
+    assert stopper.early_stopping_patience == 0.25  # not the later default
 
 
 def test_study(expected):
     gin.parse_config("a/hyperparameter.class_to_tune = @stored_parabola\na/hyperparameter.x = (0.0, 1.0)")
     study = tune_hyperparameters(stored_parabola, "study.journal", n_calls=4)
     assert [trial.value for trial in study.trials[:3]] == expected["study"] and len(study.trials) == 4
+    assert (study.user_attrs["format_version"], study.user_attrs["seed"]) == (2, 0)

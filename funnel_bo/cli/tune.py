@@ -1,7 +1,8 @@
 """funnel-bo tune"""
 
 import itertools
-from contextlib import suppress
+import os
+from contextlib import chdir, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,20 +20,34 @@ _STATES = {"COMPLETE": "complete", "PRUNED": "stopped", "FAIL": "failed", "RUNNI
 _MOST_ROWS = 50
 
 
-def _folder(out: Path | None, name: str, goes_on: bool) -> Path:
-    if out is None:
-        latest = None
-        for attempt in itertools.count(1):
-            folder = Path(f"{name}-tuning" + (f"-{attempt}" if attempt > 1 else ""))
-            if not folder.exists():
-                return latest if goes_on and latest else folder
-            latest = folder
-    assert out is not None
+def _holds_another_study(folder: Path, checkpoint: str | None) -> bool:
+    """Whether its best.gin belongs to a study other than the one that is to go on."""
+    own = folder / "study.db"
+    if checkpoint is None:
+        return (folder / "best.gin").exists() and not own.exists()
+    given = Path(str(checkpoint).removeprefix("sqlite:///")).expanduser().resolve()
+    return own.exists() and given not in (own.resolve(), folder.resolve())
+
+
+def _new_folder(name: str, goes_on: bool, checkpoint: str | None) -> Path:
+    """The first name that is free, or the one before it for a study that goes on."""
+    latest = None
+    for attempt in itertools.count(1):
+        folder = Path(f"{name}-tuning" + (f"-{attempt}" if attempt > 1 else ""))
+        if not folder.exists():
+            break
+        latest = folder
+    return latest if goes_on and latest and not _holds_another_study(latest, checkpoint) else folder
+
+
+def _check_folder(out: Path, goes_on: bool, checkpoint: str | None) -> None:
     if out.exists() and not out.is_dir():
         raise ValueError(f"--out must be a folder, and {out} is a file")
     if not goes_on and any((out / name).exists() for name in ("study.db", "best.gin", "trials.png")):
         raise ValueError(f"{out} holds a study; add --resume to go on with it, or choose another folder")
-    return out
+    if _holds_another_study(out, checkpoint):
+        remedy = "leave out the checkpoint" if checkpoint else "give that study's --checkpoint"
+        raise ValueError(f"{out} holds the results of another study; {remedy}, or choose another folder")
 
 
 def _record(trial: "FrozenTrial") -> dict[str, Any]:
@@ -70,6 +85,8 @@ def _print_trials(records: list[dict[str, Any]], best: dict[str, Any] | None) ->
 def _report(study: "Study", folder: Path, as_json: bool) -> None:
     from funnel_bo._support import storage
     from funnel_bo.cli.tuning_figure import draw_trials
+    from funnel_bo.stopping import Reason
+    from funnel_bo.tuning.schema import read_folds
 
     records = [_record(trial) for trial in study.trials]
     best = min((r for r in records if r["state"] == "complete"), key=lambda record: record["loss"], default=None)
@@ -77,6 +94,8 @@ def _report(study: "Study", folder: Path, as_json: bool) -> None:
     if best is not None:
         storage.save_figure(draw_trials(study), figure := folder / "trials.png")
         files["figure"] = str(figure)
+        if cuts := [fold for fold in read_folds(study.best_trial) if fold.stopped_by == Reason.CONVERGED]:
+            say(f"a patience ended the best trial at step {len(cuts[0].curve)}; a longer run gives another loss")
     if as_json:
         print_json(
             {"best_loss": best and best["loss"], "best_params": best and best["params"], "trials": records, **files}
@@ -98,7 +117,7 @@ def tune(
     checkpoint: Annotated[
         str | None, Option(help="Keep the study in this SQLite file, journal file or database URL, and go on with it.")
     ] = None,
-    seed: Annotated[int | None, Option(help="[default: 0]")] = None,
+    seed: Annotated[int | None, Option(help="[default: that of the study, or 0]")] = None,
     do_tune: Annotated[bool, Option("--tune/--no-tune", help="Without tuning, only write the best so far.")] = True,
     as_json: JsonFlag = False,
 ) -> None:
@@ -108,15 +127,24 @@ def tune(
     import gin
 
     from funnel_bo.tuning import NoTrialSucceeded, tune_hyperparameters
+    from funnel_bo.tuning.checkpoint import anchored
+    from funnel_bo.tuning.signals import Terminated
     from funnel_bo.tuning.statements import resolved
 
     studies: list[Study] = []
     status, complaint = 0, ""
-    with working(), progress_bar("tune") as update:
+    home = Path.cwd()
+    with working(), progress_bar("tune") as update, chdir(home):
         read_gin(files or [], bindings)
+        programs_folder = Path.cwd()  # a module may change it on import, and the command's paths must not follow
+        os.chdir(home)
         with suppress(ValueError):  # gin's answer for a parameter that is not bound
             checkpoint = checkpoint or resolved(gin.query_parameter("funnel_bo.tune_hyperparameters.checkpoint"))
-        folder = _folder(out, files[-1].stem if files else "funnel-bo", resume or not do_tune or bool(checkpoint))
+        goes_on = resume or not do_tune or bool(checkpoint)
+        folder = out or _new_folder(files[-1].stem if files else "funnel-bo", goes_on, checkpoint)
+        _check_folder(folder, goes_on, checkpoint)
+        places = {"checkpoint": anchored(checkpoint or folder / "study.db"), "out": home / folder / "best.gin"}
+        os.chdir(programs_folder)
 
         def show(study: "Study", total: int) -> None:
             studies[:] = [study]
@@ -128,13 +156,10 @@ def tune(
 
         given: dict[str, Any] = ({} if seed is None else {"seed": seed}) | ({} if do_tune else {"do_tune": False})
         try:
-            studies[:] = [
-                tune_hyperparameters(
-                    checkpoint=checkpoint or folder / "study.db", out=folder / "best.gin", progress=show, **given
-                )
-            ]
-        except KeyboardInterrupt:
-            status, complaint = 130, f"interrupted; add --out {folder} --resume to go on"
+            studies[:] = [tune_hyperparameters(progress=show, **places, **given)]
+        except (KeyboardInterrupt, Terminated) as interruption:
+            status = getattr(interruption, "code", 130)
+            complaint = f"interrupted; add --out {folder} --resume to go on"
         except NoTrialSucceeded as error:
             status, complaint = 1, f"error: {str(error).splitlines()[0]}"
     if studies:

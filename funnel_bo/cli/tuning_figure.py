@@ -5,15 +5,18 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 from optuna import Study
 from optuna.trial import FrozenTrial, TrialState
 
 from funnel_bo.tuning.spellings import is_number
 
 _COLUMNS, _MOST_PANELS = 3, 18
+_MOST_TICKS = 6
 _STYLES: dict[TrialState, dict[str, Any]] = {
-    TrialState.COMPLETE: {"color": "tab:blue", "label": "complete"},
-    TrialState.PRUNED: {"color": "darkgrey", "label": "stopped early"},
+    TrialState.COMPLETE: {"color": "tab:blue", "marker": "o", "label": "complete"},
+    # The marker points down, since the trial might have gone lower.
+    TrialState.PRUNED: {"color": "grey", "marker": "v", "fillstyle": "none", "label": "loss when stopped"},
 }
 
 
@@ -24,8 +27,32 @@ def _plain(text: object) -> str:
 def _scatter(axes: Any, trials: list[FrozenTrial], best: FrozenTrial, x: dict[int, Any]) -> None:
     for state, style in _STYLES.items():
         if these := [trial for trial in trials if trial.state == state]:
-            axes.plot([x[trial.number] for trial in these], [trial.value for trial in these], "o", ms=4, **style)
+            axes.plot([x[trial.number] for trial in these], [trial.value for trial in these], ls="", ms=4, **style)
     axes.plot([x[best.number]], [best.value], "*", color="tab:red", ms=12, label="best")
+
+
+def _label_log_axis(axis: Any) -> None:
+    """A few plain numbers. Matplotlib labels a short log axis at its minor ticks, as powers that overlap."""
+    low, high = axis.get_view_interval()
+    decades = [LogLocator(10.0**stride, numticks=1000) for stride in (1, max(math.ceil(math.log10(high / low) / 5), 1))]
+    for locator in *decades, LogLocator(subs=(1, 2, 5)), LogLocator(subs=(1, 3)), MaxNLocator(_MOST_TICKS - 2):
+        ticks = [tick for tick in locator.tick_values(low, high) if low <= tick <= high]
+        if 3 <= len(ticks) <= _MOST_TICKS:
+            break
+    axis.set_ticks(ticks)
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _draw_curves(axes: Any, trials: list[FrozenTrial], best: FrozenTrial) -> None:
+    for trial in [*trials, best]:
+        style = _STYLES[trial.state] | {"label": None} | ({"color": "tab:red"} if trial is best else {})
+        steps = sorted(trial.intermediate_values)
+        losses = [trial.intermediate_values[step] for step in steps]
+        is_cut = trial.state == TrialState.PRUNED and bool(steps)
+        axes.plot(steps, losses, linewidth=0.9, ms=4, markevery=[-1] if is_cut else [], **style)
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.set_xlabel("step, over all folds")
 
 
 def _draw_parameter(axes: Any, name: str, trials: list[FrozenTrial], best: FrozenTrial) -> None:
@@ -38,6 +65,7 @@ def _draw_parameter(axes: Any, name: str, trials: list[FrozenTrial], best: Froze
     _scatter(axes, trials, best, x)
     if getattr(distribution, "log", False):
         axes.set_xscale("log")
+        _label_log_axis(axes.xaxis)
     elif isinstance(best.params[name], int) and not choices:
         axes.xaxis.get_major_locator().set_params(integer=True)
     axes.set_xlabel(_plain(name))
@@ -57,12 +85,7 @@ def draw_trials(study: Study) -> Figure:
     first.xaxis.get_major_locator().set_params(integer=True)
     first.legend(fontsize="small")
     if best.intermediate_values:
-        curves = panels.pop(0)
-        for trial in [*trials, best]:
-            color = "tab:red" if trial is best else _STYLES[trial.state]["color"]
-            steps = sorted(trial.intermediate_values)
-            curves.plot(steps, [trial.intermediate_values[step] for step in steps], color=color, linewidth=0.9)
-        curves.set_xlabel("step, over all folds")
+        _draw_curves(panels.pop(0), trials, best)
     for name in list(best.params)[: len(panels)]:
         _draw_parameter(panels.pop(0), name, trials, best)
     for unused in panels:
@@ -70,6 +93,7 @@ def draw_trials(study: Study) -> Figure:
     losses = np.array([trial.value for trial in trials])
     if losses.min() > 0 and losses.max() > 10 * losses.min():
         first.set_yscale("log")
+        _label_log_axis(first.yaxis)
     for axes in grid[:, 0]:
         axes.set_ylabel("loss")
     return figure

@@ -21,7 +21,7 @@ class _Bindings:
     def __reduce__(self) -> tuple[Any, ...]:
         modules = (self.modules | statements.modules_in_use()) - {"__main__", "__mp_main__"}
         importable = {name for name in modules if getattr(sys.modules.get(name), "__spec__", None)}
-        return _bind_in_child, (importable, statements.config_text())
+        return _bind_in_child, (importable, statements.config_text(statements.bound()))
 
 
 def _bind_in_child(modules: set[str], text: str) -> _Bindings:

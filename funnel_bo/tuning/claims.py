@@ -8,9 +8,10 @@ import optuna
 from optuna.storages import BaseStorage
 from optuna.trial import TrialState
 
-from funnel_bo.tuning.checkpoint import Checkpoint
+from funnel_bo.tuning.checkpoint import STORAGE_ERRORS, Checkpoint
 from funnel_bo.tuning.sampler import Distributions, LogEISampler
-from funnel_bo.tuning.trials import fail, folds_of
+from funnel_bo.tuning.schema import read_folds
+from funnel_bo.tuning.trials import fail
 
 logger = logging.getLogger(__name__)
 _MAX_DEATHS = 3  # in one fold, before a trial counts as their cause
@@ -23,7 +24,10 @@ def _next_trial(
     for trial in begun:
         if trial.state == TrialState.RUNNING and place.is_abandoned(trial):
             study_id = storage.get_study_id_from_name(study.study_name)
-            return optuna.Trial(study, storage.get_trial_id_from_study_id_trial_number(study_id, trial.number))
+            trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, trial.number)
+            # A worker also lets go of a trial by finishing it, which it may have done since the list was read.
+            if storage.get_trial(trial_id).state == TrialState.RUNNING:
+                return optuna.Trial(study, trial_id)
     if len(begun) >= n_calls:
         return None
     if isinstance(study.sampler, LogEISampler) and study.sampler.is_exhausted(study, space):
@@ -52,14 +56,15 @@ def claimed_trials(
                 for name, distribution in space.items():
                     trial._suggest(name, distribution)  # as `ask` would; an abandoned trial may lack some
             # The fold at which each unfinished attempt began.
-            attempts, fold = trial.user_attrs.get("attempts", []), len(folds_of(trial))
+            attempts = trial.user_attrs.get("attempts", [])
+            fold = len(read_folds(trial))
             if attempts.count(fold) >= _MAX_DEATHS:
                 fail(trial, f"its process died {_MAX_DEATHS} times")
                 continue
-            trial.set_user_attr("attempts", [*attempts, fold])
             try:
+                trial.set_user_attr("attempts", [*attempts, fold])
                 yield trial
-            except GeneratorExit:  # an interruption is no fault of the trial's
-                with suppress(optuna.exceptions.OptunaError):
+            except (GeneratorExit, KeyboardInterrupt, SystemExit):  # an interruption is no fault of the trial's
+                with suppress(*STORAGE_ERRORS, optuna.exceptions.UpdateFinishedTrialError):
                     trial.set_user_attr("attempts", attempts)
                 raise

@@ -19,7 +19,8 @@ def _curve(trial: FrozenTrial, sign: float) -> tuple[list[int], list[float]]:
 class LCModelPruner(BasePruner):
     """Takes the arguments of `LCModelStopper`. Its history is the study's, so workers share it.
 
-    Optuna never picks a pruned trial, so one that has converged is pruned only if another has done better.
+    Optuna never picks a pruned trial, so one that has run out of a given patience is pruned only if another
+    has done better.
     """
 
     def __init__(self, max_steps: int, **options: Any) -> None:
@@ -29,8 +30,11 @@ class LCModelPruner(BasePruner):
         if not trial.intermediate_values:
             return False
         sign = 1.0 if study.direction == StudyDirection.MAXIMIZE else -1.0
-        others = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.PRUNED))
-        stopper = self.stopper.with_history(_curve(other, sign) for other in others if other.intermediate_values)
+
+        def curves(state: TrialState) -> list[tuple[list[int], list[float]]]:
+            return [_curve(other, sign) for other in study.get_trials(deepcopy=False, states=(state,))]
+
+        stopper = self.stopper.with_history(curves(TrialState.COMPLETE), curves(TrialState.PRUNED))
         rival = stopper.best_finished
         for step, value in zip(*_curve(trial, sign), strict=True):
             stopper.observe(step, value)

@@ -11,10 +11,9 @@ from optuna.distributions import BaseDistribution
 
 from funnel_bo.tuning import statements
 from funnel_bo.tuning.spellings import Dimension, Fixed, meaning, spelling
-from funnel_bo.tuning.statements import Key, Statement, name_of, resolved, statements_of
+from funnel_bo.tuning.statements import HYPERPARAMETER, TUNER, Key, Statement, name_of, resolved, statements_of
 
 logger = logging.getLogger(__name__)
-HYPERPARAMETER = "funnel_bo.hyperparameter"
 
 
 @gin.configurable(module="funnel_bo")
@@ -93,7 +92,7 @@ def _check_scopes(scopes: Sequence[str], given: dict[str, dict[str, list[Stateme
             raise ValueError(f"{first}: the scope {scope!r} has no class_to_tune; the scopes are {list(scopes)}")
     for scope in scopes:
         if scope not in given:
-            said = statements_of(("", "funnel_bo.tune_hyperparameters", "scopes"))
+            said = statements_of(("", TUNER, "scopes"))
             place = said[-1] if said else "tune_hyperparameters.scopes"
             raise ValueError(f"{place}: no binding is in the scope {scope!r}; there are some in {list(given)}")
     for scope in given.keys() - set(scopes):

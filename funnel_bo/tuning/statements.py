@@ -19,10 +19,26 @@ from gin import config as internals
 from gin import config_parser
 
 from funnel_bo._support.storage import PathLike
+from funnel_bo.tuning.secrets import redacted
 
 logger = logging.getLogger(__name__)
 Key = tuple[str, str, str]  # a scope, a configurable's full name, and a parameter
 MACRO = "gin.macro"
+HYPERPARAMETER = "funnel_bo.hyperparameter"
+TUNER = "funnel_bo.tune_hyperparameters"
+STOPPER = "funnel_bo.LCModelStopper"
+_MISTAKES = (
+    AttributeError,
+    ImportError,
+    LookupError,
+    NameError,
+    OSError,
+    SyntaxError,
+    SystemExit,
+    TypeError,
+    ValueError,
+    tokenize.TokenError,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +49,7 @@ class Statement:
     files: tuple[IO[str], ...] = ()  # the chain of includes that led to it
 
     def __str__(self) -> str:
-        return f"{self.place}: {name_of(self.key)} = {self.value!r}"
+        return f"{self.place}: " + redacted(f"{name_of(self.key)} = {self.value!r}")
 
     def includes(self, other: "Statement") -> bool:
         return 0 < len(self.files) < len(other.files) and other.files[: len(self.files)] == self.files
@@ -78,7 +94,7 @@ def settle() -> None:
     """Bind each key's strongest statement, where gin kept the last."""
     for key, value in bound().items():
         if (said := statements_of(key)) and said[-1].value is not value:
-            logger.info("%s, rather than the included %r", said[-1], value)
+            logger.info("%s", redacted(f"{said[-1]}, rather than the included {value!r}"))
             internals._CONFIG[key[:2]][key[2]] = said[-1].value
 
 
@@ -90,13 +106,31 @@ def bind_tuned(values: dict[Key, Any]) -> None:
             _tuned[key] = (internals._CONFIG[key[:2]], value)
 
 
-def config_text(leave_out: Iterable[str] = ()) -> str:
-    """The present bindings as a gin file, without those of the named configurables."""
-    unwanted = set(leave_out)
-    text = internals._config_str(
-        {owner: table for owner, table in internals._CONFIG.items() if owner[1] not in unwanted}, 120
-    )
-    return "\n".join(line for line in text.splitlines() if not line.startswith("# ")).strip() + "\n"
+def _macros_in(values: Iterable[Any]) -> set[Key]:
+    references = internals.iterate_references(list(values))
+    return {("/".join(each.scopes), MACRO, "value") for each in references if each.configurable.selector == MACRO}
+
+
+def programs_bindings() -> dict[Key, Any]:
+    """All but the tuner's own. A macro that only names the checkpoint is the tuner's too: it may hold a password."""
+    bindings = bound()
+    checkpoints = [key for key in bindings if key[1:] == (TUNER, "checkpoint")]
+    private = _macros_in(map(bindings.pop, checkpoints)) - _macros_in(bindings.values())
+    ours = (HYPERPARAMETER, TUNER, STOPPER)
+    return {key: value for key, value in bindings.items() if key[1] not in ours and key not in private}
+
+
+def programs_text() -> str:
+    return config_text(programs_bindings())
+
+
+def config_text(bindings: dict[Key, Any]) -> str:
+    """As a gin file."""
+    tables: dict[tuple[str, str], dict[str, Any]] = {}
+    for key, value in bindings.items():
+        tables.setdefault(key[:2], {})[key[2]] = value
+    lines = internals._config_str(tables, 120).splitlines()
+    return "\n".join(line for line in lines if not line.startswith("# ")).strip() + "\n"
 
 
 def resolved(value: Any, through: tuple[str, ...] = ()) -> Any:
@@ -138,15 +172,22 @@ def read_config(files: Iterable[PathLike] = (), bindings: Iterable[str] = ()) ->
             with warnings.catch_warnings():  # gin.torch registers classes that torch has deprecated
                 warnings.filterwarnings("ignore", category=FutureWarning, module="gin")
                 parse(os.fspath(source))
-        except SyntaxError as error:
-            if error.filename:
-                raise ValueError(
-                    f"{error.filename}, line {error.lineno}: {(error.text or '').strip()}: {error.msg}"
-                ) from error
-            raise ValueError(f"{source}: {error.msg} Text needs its own quotes, inside the shell's.") from error
-        except (ImportError, LookupError, NameError, AttributeError, OSError, TypeError, tokenize.TokenError) as error:
-            raise ValueError(f"{source}: {error}") from error
+        except _MISTAKES as error:
+            message = _complaint(source, error)
+            # The cause's own message would show what is hidden here.
+            raise ValueError(message) from (None if "***" in message else error)
     settle()
+
+
+def _complaint(source: PathLike, error: BaseException) -> str:
+    source = redacted(source)
+    if isinstance(error, SystemExit):
+        return f"{source}: a module that it imports called sys.exit({error}); guard that with `__name__ == '__main__'`"
+    if not isinstance(error, SyntaxError):
+        return f"{source}: {redacted(error)}"
+    if error.filename:
+        return f"{error.filename}, line {error.lineno}: {redacted((error.text or '').strip())}: {error.msg}"
+    return f"{source}: {error.msg} Text needs its own quotes, inside the shell's."
 
 
 def _parse_one(binding: str) -> None:

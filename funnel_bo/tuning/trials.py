@@ -1,141 +1,166 @@
-"""Running one trial: its folds, their learning curves, and the stopper."""
+"""Running one trial: its folds and their learning curves."""
 
+import gc
 import logging
 import math
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from contextlib import ExitStack, chdir, contextmanager
+from dataclasses import dataclass
 from statistics import fmean, stdev
-from typing import Any, Literal
+from typing import Any
 
 import optuna
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import TrialState
 
 from funnel_bo._support import checks
 from funnel_bo.stopping import LCModelStopper, Reason
 from funnel_bo.tuning.sampler import EXPECTED_VALUE
+from funnel_bo.tuning.schema import Fold, read_folds, write_folds
+from funnel_bo.tuning.secrets import redacted
+from funnel_bo.tuning.signals import is_from_a_signal
+from funnel_bo.tuning.stoppers import Stopping, score, steps_in_loss
 
 logger = logging.getLogger(__name__)
 Objective = Callable[[int], Any]
-StopperChoice = LCModelStopper | Literal["auto"] | None
 _LEADERS = 3
 _HOPELESS = (Reason.OUTLIER, Reason.FORECAST)
 
 
-@dataclass
-class Fold:
-    """Kept in the trial's user attribute ``folds``."""
-
-    loss: float
-    curve: list[float] = field(default_factory=list)
-    stopped_by: str | None = None
+class _ObjectiveFailed(Exception):
+    """Its cause came from the objective, and not from the storage."""
 
 
-def folds_of(trial: FrozenTrial | optuna.Trial) -> list[Fold]:
-    return [Fold(**fold) for fold in trial.user_attrs.get("folds", [])]
-
-
-def _running_mean(earlier: list[Fold], loss: float) -> float:
-    """Trials are compared on the mean of their folds so far, so that a lead on one fold counts on the next."""
-    return (sum(fold.loss for fold in earlier) + loss) / (len(earlier) + 1)
-
-
-def _stopper_for(choice: StopperChoice, study: optuna.Study, index: int) -> LCModelStopper | None:
-    finished = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.PRUNED))
-    runs = [folds for folds in map(folds_of, finished) if len(folds) > index and folds[index].curve]
-    if isinstance(choice, str):
-        # The curves' length is known once two trials have run to the same end, and none to another.
-        lengths = [len(folds[index].curve) for folds in runs if folds[index].stopped_by is None]
-        choice = LCModelStopper(lengths[0]) if len(lengths) >= 2 and len(set(lengths)) == 1 else None
-    if choice is None:
-        return None
-    curves = ([-_running_mean(folds[:index], loss) for loss in folds[index].curve] for folds in runs)
-    return choice.with_history((range(1, len(curve) + 1), curve) for curve in curves)
+@contextmanager
+def _blaming_the_objective() -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, optuna.TrialPruned) or is_from_a_signal(error):
+            raise
+        raise _ObjectiveFailed from error
 
 
 def _finite_loss(value: Any) -> float:
     return checks.finite("the objective's loss", value)
 
 
+def _checked(losses: Iterator[Any] | list[Any]) -> Iterator[float]:
+    with _blaming_the_objective():
+        count = 0
+        for loss in losses:
+            count += 1
+            yield _finite_loss(loss)
+        if not count:
+            raise ValueError("the objective yielded no loss")
+
+
+def _close(losses: Any) -> None:
+    with _blaming_the_objective():
+        getattr(losses, "close", lambda: None)()
+
+
+def _release_locals(error: BaseException | None) -> None:
+    """A traceback holds the variables of each of its frames, and so the trial's model."""
+    pending, seen = [error], set()
+    while pending:
+        if (error := pending.pop()) is not None and id(error) not in seen:
+            seen.add(id(error))
+            traceback.clear_frames(error.__traceback__)
+            pending += [error.__cause__, error.__context__, *getattr(error, "exceptions", ())]
+
+
+def _effect_of_later_folds(study: optuna.Study, index: int) -> tuple[float, float]:
+    """How far the folds after this one moved the best trials' means, and by how much that varies."""
+    complete = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))
+    leaders = sorted(complete, key=lambda trial: trial.value or 0)[:_LEADERS]
+    runs = [[fold.loss for fold in read_folds(trial)] for trial in leaders]
+    shifts = [fmean(losses) - fmean(losses[: index + 1]) for losses in runs if losses]
+    if len(shifts) < 2:
+        return sum(shifts), abs(sum(shifts))
+    return shifts[0], stdev(shifts)
+
+
 @dataclass
 class TrialRunner:
     objective: Objective
     n_folds: int
-    stopper: StopperChoice
-    last_error: Exception | None = None
+    stopping: Stopping | None
+    last_error: BaseException | None = None  # of the latest trial
 
     def run(self, trial: optuna.Trial) -> float:
         """Go on from the folds that the trial has, and tell the study. Returns the loss; infinite unless complete."""
-        study, folds = trial.study, folds_of(trial)
+        self._forget_error()
+        folds = read_folds(trial)
         while len(folds) < self.n_folds and not (folds and folds[-1].stopped_by in _HOPELESS):
             try:
-                folds.append(self._fold(trial, folds))
+                with chdir("."):  # each fold starts where a run of best.gin would
+                    folds.append(self._fold(trial, folds))
             except optuna.TrialPruned:
-                study.tell(trial, state=TrialState.PRUNED)
+                tell(trial, state=TrialState.PRUNED)
                 return math.inf
-            except optuna.exceptions.OptunaError:  # the storage is at fault, not this point
-                raise
-            except Exception as error:
-                self.last_error = error
-                fail(trial, f"{type(error).__name__}: {error}")
+            except _ObjectiveFailed as failure:
+                self.last_error = error = failure.__cause__
+                _release_locals(failure)
+                is_exit = isinstance(error, SystemExit)
+                fail(trial, f"a call of sys.exit({error})" if is_exit else f"{type(error).__name__}: {error}")
                 return math.inf
-            trial.set_user_attr("folds", [asdict(fold) for fold in folds])
+            write_folds(trial, folds)
         if folds[-1].stopped_by in _HOPELESS:
-            study.tell(trial, state=TrialState.PRUNED)
+            tell(trial, state=TrialState.PRUNED)
             return math.inf
         loss = fmean(fold.loss for fold in folds)
-        study.tell(trial, loss)
+        tell(trial, values=loss)
         return loss
 
+    def _forget_error(self) -> None:
+        lacked_memory = "memory" in repr(self.last_error).lower()
+        self.last_error = None
+        if lacked_memory:  # a model with reference cycles would stay, and fail the next trial too
+            gc.collect()
+
     def _fold(self, trial: optuna.Trial, earlier: list[Fold]) -> Fold:
-        losses = self.objective(len(earlier))
-        if not isinstance(losses, (Iterator, list)):
-            return Fold(_finite_loss(losses))
-        stopper = _stopper_for(self.stopper, trial.study, len(earlier))
-        fold, first_step = Fold(math.nan), 1 + sum(len(fold.curve) for fold in earlier)
+        with _blaming_the_objective():
+            losses = self.objective(len(earlier))
+            if not isinstance(losses, (Iterator, list)):
+                return Fold(_finite_loss(losses))
+        # The steps of a list are already paid for.
+        is_lazy = isinstance(losses, Iterator)
+        stopper = self.stopping.for_fold(trial.study, len(earlier)) if self.stopping and is_lazy else None
         reported = set(trial.study.get_trials(deepcopy=False)[trial.number].intermediate_values)
-        shift, slack = self._effect_of_later_folds(trial.study, len(earlier))
+        shift, slack = _effect_of_later_folds(trial.study, len(earlier))
+        earlier_total = sum(fold.loss for fold in earlier)
+        fold = Fold(math.nan)
         with ExitStack() as stack:
-            stack.callback(getattr(losses, "close", lambda: None))
-            for step, loss in enumerate(map(_finite_loss, losses), first_step):
+            stack.callback(_close, losses)
+            for step, loss in enumerate(_checked(losses), 1 + sum(len(fold.curve) for fold in earlier)):
                 fold.curve.append(loss)
                 if step not in reported:
-                    trial.report(_running_mean(earlier, loss), step)
-                if stopper is not None and self._stops(stopper, len(fold.curve), -_running_mean(earlier, loss), slack):
+                    trial.report((earlier_total + loss) / (len(earlier) + 1), step)
+                if stopper is not None and self._stops(stopper, earlier, loss, slack):
                     fold.stopped_by = stopper.reason
                     break
-        if not fold.curve:
-            raise ValueError("the objective yielded no loss")
-        fold.loss = fold.curve[-1]
-        if stopper is not None:
-            if fold.stopped_by == Reason.FORECAST and stopper.forecast is not None:
-                trial.set_user_attr(EXPECTED_VALUE, shift - stopper.forecast.median)
-            fold.loss = -stopper.summarise(range(1, len(fold.curve) + 1), [-loss for loss in fold.curve])
+        if stopper is not None and stopper.forecast is not None and fold.stopped_by == Reason.FORECAST:
+            trial.set_user_attr(EXPECTED_VALUE, shift + slack - stopper.forecast.median)
+        fold.loss = self.stopping.loss_of(fold.curve) if self.stopping else fold.curve[-1]
         return fold
 
-    def _effect_of_later_folds(self, study: optuna.Study, index: int) -> tuple[float, float]:
-        """How far the folds after this one moved the best trials' means, and by how much that varies."""
-        complete = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))
-        leaders = [
-            [fold.loss for fold in folds_of(trial)] for trial in sorted(complete, key=lambda t: t.value or 0)[:_LEADERS]
-        ]
-        shifts = [fmean(losses) - fmean(losses[: index + 1]) for losses in leaders if losses]
-        if len(shifts) < 2:
-            return sum(shifts), abs(sum(shifts))
-        return shifts[0], stdev(shifts)
-
-    def _stops(self, stopper: LCModelStopper, step: int, value: float, slack: float) -> bool:
-        if self.stopper == "auto" and step >= stopper.max_steps:  # a length that was only inferred cuts nothing off
+    def _stops(self, stopper: LCModelStopper, earlier: list[Fold], loss: float, slack: float) -> bool:
+        assert self.stopping is not None
+        step = stopper.step + 1
+        if self.stopping.learns_length and step >= stopper.max_steps:  # a length that was only inferred cuts nothing
             return False
-        stopper.observe(step, value)
-        if not stopper.stop():
-            return False
-        forecast, best = stopper.forecast, stopper.best_finished
         # A trial that is only a little behind may make that up on its later folds.
-        return forecast is None or best is None or forecast.probability_below(best - slack) > stopper.prob_promotion
+        stopper.observe(step, score(stopper, earlier, loss) + slack / steps_in_loss(stopper))
+        return stopper.stop()
+
+
+def tell(trial: optuna.Trial, **outcome: Any) -> None:
+    trial.study.tell(trial, **outcome, skip_if_finished=True)
 
 
 def fail(trial: optuna.Trial, reason: str) -> None:
+    reason = redacted(reason)
     logger.warning("trial %d failed: %s", trial.number, reason)
     trial.set_user_attr("error", reason)
-    trial.study.tell(trial, state=TrialState.FAIL)
+    tell(trial, state=TrialState.FAIL)
