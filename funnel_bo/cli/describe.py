@@ -31,13 +31,14 @@ def _morphology(atoms: Any, cutoff: float) -> dict[str, Any]:
 def describe(
     file: Annotated[Path, Argument(help="A structure file: XYZ, bare coordinates, or anything that ASE reads.")],
     cutoff: Annotated[float, Option(help="The largest RMSD that matches a template.")] = 0.1,
+    format: Annotated[str | None, Option(help="xyz, or another of ASE's formats. [default: by the file]")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Give the morphology of each frame of a structure file."""
     from funnel_bo.structure.files import read_structures
 
     with working():
-        frames = [_morphology(atoms, cutoff) for atoms in read_structures(file)]
+        frames = [_morphology(atoms, cutoff) for atoms in read_structures(file, format)]
     if as_json:
         print_json({"frames": frames})
         return
