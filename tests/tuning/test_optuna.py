@@ -103,7 +103,8 @@ def test_running_trials_are_not_crowded():
 
 
 @pytest.mark.parametrize(("sign", "first"), [(1, 0), (-1, 1)])
-def test_the_pruner_alone(sign, first):
+@pytest.mark.parametrize(("patience", "last"), [(0.25, 4), (None, 5)])  # the default gives a steep riser a step more
+def test_the_pruner_alone(sign, first, patience, last):
     tops = [0.8, 0.4, 0.9, 2.0, 0.91]
 
     def objective(trial):
@@ -114,10 +115,11 @@ def test_the_pruner_alone(sign, first):
                 raise optuna.TrialPruned
         return value
 
-    study = optuna.create_study(direction="maximize" if sign > 0 else "minimize", pruner=LCModelPruner(30))
+    pruner = LCModelPruner(30, early_stopping_patience=patience)
+    study = optuna.create_study(direction="maximize" if sign > 0 else "minimize", pruner=pruner)
     study.optimize(objective, len(tops))
     # The fourth converges at once, but is the best; the fifth is then hopeless.
-    assert [len(trial.intermediate_values) for trial in study.trials] == [30, 4, 30, 30, 4]
+    assert [len(trial.intermediate_values) for trial in study.trials] == [30, 4, 30, 30, last]
     assert study.best_trial.number == 3
 
 
