@@ -25,6 +25,19 @@ class Unrun(float):
     """Returned by a job that ran only a part: the milliseconds estimated for the rest."""
 
 
+def clock_for(device):
+    """CPU time; on a GPU, the time until the queued work is done."""
+    if not str(device).startswith("cuda"):
+        return time.process_time
+    import torch
+
+    def wall():
+        torch.cuda.synchronize()
+        return time.perf_counter()
+
+    return wall
+
+
 def measure(job, seconds=1.0, clock=time.process_time, prepare=None, least=3):
     """Milliseconds of each call of ``job``, after a warm-up. A job of over three seconds runs once."""
     times, started = [], clock()

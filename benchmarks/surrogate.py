@@ -93,7 +93,7 @@ def observe_and_predict(problem, n_models=None, same_table=False):
     def prepare():
         # Every timed call adds a new site; a fresh model every 16 keeps the size near n.
         if state["left"] == 0:
-            model = FunnelModelBatch(*lead, device=x.device) if lead else FunnelModel(device=x.device)
+            model = (FunnelModelBatch if lead else FunnelModel)(*lead, LENGTH_SCALE, AMPLITUDE, NOISE, device=x.device)
             model.observe(x[..., :-1, :], y[..., :-1])
             state.update(model=model, left=16)
         state["left"] -= 1
@@ -276,12 +276,8 @@ def jobs(options):
 
 
 def timed(contender, device):
-    def wall():
-        torch.cuda.synchronize()
-        return time.perf_counter()
-
     spellings = contender if isinstance(contender, list) else [contender]
-    clock = wall if device.startswith("cuda") else time.process_time
+    clock = harness.clock_for(device)
     runs = [harness.measure(job, clock=clock, prepare=getattr(job, "prepare", None)) for job in spellings]
     return min(runs, key=statistics.median)
 

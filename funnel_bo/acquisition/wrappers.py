@@ -176,6 +176,7 @@ class _Information(_Minimising):
         candidate_set: Any,
         X_pending: Tensor | None = None,
         *,
+        best_f: float | None = None,
         n_samples: int = 64,
         seed: int | None = None,
     ) -> None:
@@ -185,6 +186,8 @@ class _Information(_Minimising):
         rng = np.random.default_rng(getattr(model, "version", 0) if seed is None else seed)
         has_data = isinstance(model, Surrogate) or getattr(model, "train_targets", None) is not None
         cap = _lowest_observation(model) if has_data else table.new_full((), math.inf)
+        if best_f is not None:
+            cap = table.new_full((), checks.finite("best_f", best_f))
         with torch.no_grad():
             self.register_buffer("minima", self._draw_minima(table, cap, count, rng))
         self.set_X_pending(X_pending)

@@ -1,12 +1,23 @@
 """The two tables that `funnel-bo suggest` reads."""
 
+import re
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
 from funnel_bo.cli.output import say
 from funnel_bo.cli.sheet import Sheet, column_key
+
+_COUNTER_NAME = re.compile(
+    r"(step|iter|iteration|index|idx|id|row|run|trial|frame|cycle|round|epoch|generation|seed|sample|experiment|"
+    r"replica)(_?(id|no|nr|num|number))?\.?"
+)
+_MARKER = re.compile(r"0|9{3,}(\.9+)?|.*e\+[2-9]\d|.*e\+\d{3}")  # of a failure: -9999, 1e30
+_FAR = 100  # times the range of the other energies
+_SAME_TOTAL = 0.02  # shares are often rounded to two places
+_FEWEST_ROWS = 5  # below this, any pattern may be chance
 
 
 @dataclass(frozen=True)
@@ -16,6 +27,20 @@ class Rows:
     energies: np.ndarray
     sources: list[str]
     dropped: int
+
+    def only(self, kept: np.ndarray) -> "Rows":
+        sources = list(compress(self.sources, kept))
+        return Rows(self.names, self.descriptors[kept], self.energies[kept], sources, self.dropped)
+
+
+def _failure_markers(energies: np.ndarray) -> np.ndarray:
+    """Marks values such as -99999, where they lie far from all the others."""
+    suspect = np.array([bool(_MARKER.fullmatch(f"{abs(value):.15g}")) for value in energies.tolist()])
+    others = energies[~suspect & np.isfinite(energies)]
+    if len(others) < 3 or np.ptp(others) == 0:
+        return np.zeros_like(suspect)
+    is_far = np.abs(energies - np.median(others)) > _FAR * np.ptp(others)
+    return suspect & is_far
 
 
 def _usable_rows(sheet: Sheet, names: list[str], energy: list[str], source_column: str, metric: str) -> Rows:
@@ -32,6 +57,13 @@ def _usable_rows(sheet: Sheet, names: list[str], energy: list[str], source_colum
             f"{sheet.path}: dropped {dropped:,} of {len(usable):,} rows "
             f"with an empty or non-finite cell (line {listed})"
         )
+    if energy and (failed := usable & _failure_markers(values[:, -1])).any():
+        say(
+            f"{sheet.path}: dropped {int(failed.sum()):,} of {len(usable):,} rows whose {energy[0]} marks a failure "
+            f"({values[failed, -1][0]:g} on line {lines[failed][0]})"
+        )
+        usable &= ~failed
+        dropped += int(failed.sum())
     descriptors = values[usable, : len(names)]
     totals = descriptors.sum(1)
     if metric == "hellinger" and (refused := (descriptors.min(1) < -1e-6 * totals) | (totals <= 0)).any():
@@ -44,6 +76,39 @@ def _usable_rows(sheet: Sheet, names: list[str], energy: list[str], source_colum
     return Rows(names, descriptors, values[usable, -1], np.array(sources, object)[usable].tolist(), dropped)
 
 
+def _has_one_total(values: np.ndarray) -> bool:
+    totals = values.sum(1)
+    return values.shape[1] > 1 and np.ptp(totals) < _SAME_TOTAL * totals.min()
+
+
+def _not_components(sheet: Sheet, names: list[str], metric: str) -> list[str]:
+    """The numeric columns that count rows, or that stand beside a whole composition."""
+    values = np.array(sheet.numbers(names)).T
+    values = values[np.isfinite(values).all(1)]
+    is_whole = (values % 1 == 0).all(0)
+    left_out = is_whole & np.array([bool(_COUNTER_NAME.fullmatch(column_key(name))) for name in names])
+    if metric == "hellinger" and len(values) >= _FEWEST_ROWS:
+        is_share = ((values >= 0) & (values <= 1)).all(0)
+        rest = values[:, ~left_out]
+        steps = np.diff(values, axis=0)
+        is_counter = is_whole & (steps == steps[0]).all(0) & (steps[0] > 0) & ~left_out
+        if _has_one_total(values[:, is_share]) and abs(values[0, is_share].sum() - 1) < _SAME_TOTAL:
+            left_out = ~is_share
+        elif not _has_one_total(rest):
+            is_rising = (steps > 0).all(0) & ~left_out
+            for column in np.flatnonzero(is_rising):
+                if _has_one_total(values[:, ~left_out & (np.arange(len(names)) != column)]):
+                    left_out[column] = True
+                    break
+            else:
+                if is_counter.any():
+                    raise ValueError(
+                        f"{sheet.path}: the column {names[is_counter.argmax()]!r} rises in equal steps, so it may "
+                        "count rows and be no component; name the descriptor's columns with --columns"
+                    )
+    return [name for name, is_left_out in zip(names, left_out, strict=True) if is_left_out]
+
+
 def read_landings(path: Path, energy_column: str, source_column: str, columns: str | None, metric: str) -> Rows:
     chosen = [name.strip() for name in columns.split(",")] if columns else []
     sheet = Sheet.read(path, [energy_column, *chosen])
@@ -53,6 +118,9 @@ def read_landings(path: Path, energy_column: str, source_column: str, columns: s
     if not chosen and sheet.rows and (remarks := [name for name in names if not sheet.has_numbers(name)]):
         say(f"{path}: left out the columns without numbers: {', '.join(remarks)}")
         names = [name for name in names if name not in remarks]
+    if not chosen and sheet.rows and names and (extras := _not_components(sheet, names, metric)):
+        say(f"{path}: left out {', '.join(extras)} as no part of the descriptor; --columns overrides this")
+        names = [name for name in names if name not in extras]
     if len(names) < (2 if metric == "hellinger" else 1):
         raise ValueError(f"{path} has too few descriptor columns beside {energy_column!r}: {names}")
     return _usable_rows(sheet, names, [energy_column], source_column, metric)

@@ -15,7 +15,10 @@ def _axis_label(direction: np.ndarray, names: list[str]) -> str:
     return f"more {names[direction.argmin()]}  \u2190    \u2192  more {names[direction.argmax()]}"
 
 
-def draw_posterior(path: Path, model: FunnelModel, picks: Suggestions, names: list[str]) -> None:
+def draw_posterior(
+    path: Path, model: FunnelModel, picks: Suggestions, names: list[str], quantity: str, sign: int
+) -> None:
+    """The model is of ``sign`` times the quantity."""
     shown = (picks.explored[:3000], model.train_inputs[0].numpy(), picks.descriptors)
     mean, std = (part.numpy() for part in model.predict(shown[0]))
     embedded = [model.snapshot().kernel.embed(torch.from_numpy(points)).numpy() for points in shown]
@@ -27,10 +30,11 @@ def draw_posterior(path: Path, model: FunnelModel, picks: Suggestions, names: li
 
     figure = Figure(figsize=(11, 4.6), layout="constrained")
     # Where morphologies overlap in the projection, the lowest mean and the largest doubt are on top.
-    panels = (("Posterior mean", mean, -mean, "viridis"), ("Standard deviation", std, std, "magma"))
+    panels = (("Posterior mean", sign * mean, -mean, "viridis"), ("Standard deviation", std, std, "magma"))
     for axes, (title, values, depth, colours) in zip(figure.subplots(1, 2), panels, strict=True):
         order = np.argsort(depth)
-        figure.colorbar(axes.scatter(*explored[order].T, 26, values[order], cmap=colours, linewidths=0), label="energy")
+        dots = axes.scatter(*explored[order].T, 26, values[order], cmap=colours, linewidths=0)
+        figure.colorbar(dots).set_label(quantity, parse_math=False)
         axes.scatter(*observed.T, 12, "white", edgecolors="black", linewidths=0.5, label="landings")
         axes.scatter(*suggested.T, 150, "red", marker="*", edgecolors="white", linewidths=0.6, label="suggested")
         axes.set(title=title, xticks=[], yticks=[])

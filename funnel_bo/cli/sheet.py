@@ -30,10 +30,30 @@ def _looks_numeric(cell: str) -> bool:
     return bool(re.fullmatch(r"[-+]?[.,]?\d[\d.,]*([eEdD][-+]?\d+)?%?", cell.translate(_TYPOGRAPHY)))
 
 
-def _rows(text: str, delimiter: str) -> list[_Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-    return [(line, cells) for line, cells in rows if any(cells)]
+def _rows(text: str, delimiter: str, path: Path | None = None) -> list[_Row]:
+    """With a ``path``, a quotation mark that swallows other rows is an error in that file."""
+    # An empty last line ends up inside a cell only if a quotation is still open.
+    lines = [*io.StringIO(text.rstrip("\n") + "\n"), "\n"]
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    rows: list[_Row] = []
+    first = 1
+    try:
+        for cells in reader:
+            if path and reader.line_num > first:
+                _check_quotation(path, first, cells, delimiter, is_open=reader.line_num == len(lines))
+            if any(cells := [cell.strip() for cell in cells]):
+                rows.append((first, cells))
+            first = reader.line_num + 1
+    except csv.Error as error:  # a cell of over 128 kB
+        raise csv.Error(f"line {first}: {error}; is a quotation mark left open?") from error
+    return rows
+
+
+def _check_quotation(path: Path, line: int, cells: list[str], delimiter: str, is_open: bool) -> None:
+    """A remark may run over several lines, but none of them ends in a row's numbers."""
+    inner_lines = [part.split(delimiter) for cell in cells for part in cell.split("\n")[:-1]]
+    if is_open or any(sum(map(_looks_numeric, parts)) >= 2 and delimiter != " " for parts in inner_lines):
+        raise ValueError(f'{path}, line {line}: a quotation mark (") is not closed on its line; remove or close it')
 
 
 def _header_index(rows: list[_Row], wanted: Sequence[str]) -> int | None:
@@ -80,7 +100,7 @@ class Sheet:
                 first = head.strip().partition("\n")[0][:80]
                 raise ValueError(f"{path} has no header with the columns {', '.join(required)}; it begins {first!r}")
             delimiter = max(widths, key=widths.__getitem__)
-            rows = _rows(text, delimiter)
+            rows = _rows(text, delimiter, path)
         except UnicodeDecodeError:
             raise ValueError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
         except csv.Error as error:

@@ -1,19 +1,25 @@
 """From a table of landings to the next batch in one step, for callers who keep no model."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from funnel_bo.acquisition import Gibbon, LogExpectedImprovement, optimize_on_simplex, qExpectedImprovement
+from funnel_bo.acquisition.region import Constraint, Region
 from funnel_bo.acquisition.simplex import simplex_samples
 from funnel_bo.gp import HellingerKernel
+from funnel_bo.gp.duplicates import RowIndex
+from funnel_bo.gp.schedule import sites_to_fit
 from funnel_bo.surrogate.model import FunnelModel
 
 logger = logging.getLogger(__name__)
 # An energy this many upper-quartile gaps above the best is a failed structure, not a morphology's floor.
 _ABSURD_GAPS = 100
+_FEWEST_TO_JUDGE = 8
 _LEAST_INFORMATION = 1e-3  # as a share of the most informative row's
 
 
@@ -28,53 +34,90 @@ class Suggestions:
 
 
 def _without_outliers(energies: np.ndarray) -> np.ndarray:
+    """One far below the rest may be the prize, so it stays the lowest, by a margin that a fit can bear."""
+    ranked = np.sort(energies)
+    for count in range(1, len(ranked) // 4 + 1 if len(ranked) >= _FEWEST_TO_JUDGE else 0):
+        span = np.quantile(ranked[count:], 0.75, method="lower") - ranked[count]
+        if ranked[count] - ranked[count - 1] > _ABSURD_GAPS * span > 0:
+            logger.info("drew %d outlying best values in towards the others; check that they are real", count)
+            energies = np.maximum(energies, ranked[count] - span)
+            break
     gaps = energies - energies.min()
     typical = np.quantile(gaps, 0.75, method="lower")
-    absurd = (gaps > _ABSURD_GAPS * typical) & (typical > 0) & (len(energies) >= 8)
+    absurd = (gaps > _ABSURD_GAPS * typical) & (typical > 0) & (len(energies) >= _FEWEST_TO_JUDGE)
     if absurd.any():
         logger.info("lowered %d outlying energies to the highest of the others", absurd.sum())
     return np.minimum(energies, energies[~absurd].max())
 
 
 def fitted_model(
-    descriptors: np.ndarray, energies: np.ndarray, metric: str, given: dict[str, float | None]
+    descriptors: np.ndarray, energies: np.ndarray, metric: str, repeats: str, given: dict[str, Any]
 ) -> FunnelModel:
     """A model of the landings, with the hyperparameters that are ``None`` in ``given`` fitted."""
-    model = FunnelModel(metric=metric)
-    kept = [name for name, value in given.items() if value is not None]
-    for name in kept:
-        setattr(model, name, given[name])
+    model = FunnelModel(**given, metric=metric, repeats=repeats)
     model.observe(descriptors, _without_outliers(energies))
-    if len(model) >= 3 and len(kept) < len(given):
-        model.fit_hyperparameters(keep=kept)
-    elif len(kept) < len(given):
-        logger.info("too few morphologies to fit the hyperparameters, so the defaults stand")
+    kept = [name for name, value in given.items() if value is not None]
+    if len(kept) < len(given) and len(model) > sites_to_fit(descriptors.shape[1]):
+        model.fit_hyperparameters(keep=kept)  # from more sites than observing uses
+    elif len(kept) < len(given) and len(model) < 3:
+        logger.info("too few morphologies to fit the hyperparameters well")
     return model
 
 
-def _compositions_to_try(model: FunnelModel, count: int, seed: int) -> np.ndarray:
+def not_yet_observed(model: FunnelModel, table: np.ndarray) -> np.ndarray:
+    """Marks the rows of a table at which the model holds no energy."""
+    normalise = model.snapshot().kernel.normalise
+    held, offered = (normalise(rows).numpy() for rows in (model.train_inputs[0], torch.from_numpy(table)))
+    return RowIndex(held).find(offered) < 0
+
+
+def _compositions_to_try(
+    model: FunnelModel, count: int, seed: int, constraints: Sequence[Constraint], best: float
+) -> np.ndarray:
     """A sample of the simplex, the optimum of EI, and the surroundings of that and of the lowest landings."""
     rng, width = np.random.default_rng(seed), model.snapshot().width
-    optimum = optimize_on_simplex(LogExpectedImprovement(model), width, seed=seed)[0]
+    optimum = optimize_on_simplex(
+        LogExpectedImprovement(model, best), width, inequality_constraints=constraints, seed=seed
+    )[0]
     lowest = model.train_inputs[0][model.train_targets.argsort()[:7]]
     roots = HellingerKernel.embed(torch.cat([optimum, lowest])).numpy()
     steps = rng.normal(size=(count // 16, *roots.shape)) * rng.uniform(0.2, 1.5, (count // 16, 1, 1))
     moved = (roots + steps * np.minimum(np.asarray(model.length_scale), 0.3) / width**0.5).reshape(-1, width)
     nearby = HellingerKernel.normalise(torch.from_numpy(moved.clip(0) ** 2)).numpy()
-    return np.vstack([simplex_samples(count, width, rng), optimum.numpy(), nearby]).round(12)
+    samples = simplex_samples(count, width, rng)
+    if constraints:
+        region = Region.of(width, None, constraints, ())
+        samples, nearby = region.samples(samples, rng), region.pulled_in(nearby)
+    table = np.vstack([samples, optimum.numpy(), nearby]).round(12)
+    table = table[RowIndex(table).firsts]
+    is_new = not_yet_observed(model, table)
+    return table[is_new] if is_new.any() and model.repeats == "lowest" else table
 
 
-def suggest_next(model: FunnelModel, q: int, policy: str, candidates: np.ndarray | None, seed: int) -> Suggestions:
-    """q rows of ``candidates``, or q compositions, by ``gibbon`` or by ``ei``. Rows repeat only if they must."""
-    table = _compositions_to_try(model, max(3000, 16 * q), seed) if candidates is None else candidates
+def suggest_next(
+    model: FunnelModel,
+    q: int,
+    policy: str,
+    candidates: np.ndarray | None,
+    seed: int,
+    constraints: Sequence[Constraint],
+    allowed: np.ndarray,
+) -> Suggestions:
+    """q rows of ``candidates``, or q compositions within the inequality ``constraints``, by ``gibbon`` or by ``ei``.
+    Rows repeat only if they must. Only the model's sites marked in ``allowed`` set the energy to beat."""
+    energies = model.train_targets.numpy()
+    best = float(energies[allowed].min() if allowed.any() else energies.max())
+    table = (
+        _compositions_to_try(model, max(3000, 16 * q), seed, constraints, best) if candidates is None else candidates
+    )
     unique = q <= len(table)
     if policy == "ei":
-        index, totals = qExpectedImprovement(model, seed=seed).select(table, q, unique)
+        index, totals = qExpectedImprovement(model, best, seed=seed).select(table, q, unique)
         scores = totals.diff(prepend=totals.new_zeros(1))
     else:
         # Once repulsion outweighs information, GIBBON fills a batch with morphologies known to be high,
         # because they correlate with nothing. So only rows that could hold the minimum are offered.
-        gibbon = Gibbon(model, table, seed=seed)
+        gibbon = Gibbon(model, table, best_f=best, seed=seed)
         information = model.gibbon_information(table, gibbon.minima)
         plausible = int((information > _LEAST_INFORMATION * information.max()).sum())
         offered = information.topk(min(max(plausible, 2 * q), len(table))).indices.sort().values

@@ -120,6 +120,41 @@ def test_simplex_batches_are_spread_and_leave_pending_points_alone(name):
     assert torch.pdist(points).min() > 0.01 and value.shape == () and acquisition.X_pending is None
 
 
+REGIONS = {
+    "a bound": ({"bounds": [[0] * 5, [0.3, 1, 1, 1, 1]]}, lambda p: p[:, 0] <= 0.3 + 1e-9),
+    "a sliver": ({"bounds": [[0.19] * 5, [0.21] * 5]}, lambda p: (np.abs(p - 0.2) <= 0.01 + 1e-9).all(1)),
+    "an absent component": ({"bounds": [[0] * 5, [1, 1, 0, 1, 1]]}, lambda p: p[:, 2] <= 1e-9),
+    "a sum": (
+        {"inequality_constraints": [(torch.tensor([0, 1]), torch.tensor([-1.0, -2.0]), -0.5)]},
+        lambda p: p[:, 0] + 2 * p[:, 1] <= 0.5 + 1e-9,
+    ),
+    "a ratio": ({"equality_constraints": [([0, 1], [1, -1], 0)]}, lambda p: np.abs(p[:, 0] - p[:, 1]) <= 1e-9),
+}
+
+
+@pytest.mark.parametrize("name", REGIONS)
+def test_the_optimum_in_a_region_lies_in_it_and_beats_a_dense_table(name):
+    options, holds = REGIONS[name]
+    acquisition, rng = LogExpectedImprovement(trained(60)), np.random.default_rng(0)
+    point, value = optimize_on_simplex(acquisition, d=5, **options)
+    assert holds(point.numpy()) and point.min() >= 0 and point.sum().item() == pytest.approx(1, abs=1e-12)
+    dense = rng.dirichlet(np.full(5, 3000 if name == "a sliver" else 0.4), 20_000)
+    dense[:, 2] *= name != "an absent component"
+    dense[:, 1] = dense[:, 0 if name == "a ratio" else 1]
+    dense /= dense.sum(1, keepdims=True)
+    assert value >= acquisition(torch.from_numpy(dense[holds(dense)])[:, None]).max() - 1e-6
+
+
+def test_a_region_of_one_point_or_of_none():
+    acquisition = qExpectedImprovement(trained())
+    points, _ = optimize_on_simplex(acquisition, 5, 2, bounds=[[0] * 5, [0.2] * 5], n_restarts=1, n_samples=8)
+    np.testing.assert_allclose(points, 0.2)
+    with pytest.raises(ValueError, match="no composition satisfies"):
+        optimize_on_simplex(acquisition, 5, bounds=[[0] * 5, [0.1] * 5])
+    with pytest.raises(ValueError, match="indices below 5"):
+        optimize_on_simplex(acquisition, 5, inequality_constraints=[([5], [1.0], 0.1)])
+
+
 def test_misuse_is_named():
     with pytest.raises(UnsupportedError, match="one point at a time"):
         optimize_on_simplex(LogExpectedImprovement(trained()), d=5, q=2)

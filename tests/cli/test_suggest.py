@@ -28,6 +28,10 @@ FORMS = {
     "thousands": CLEAN.replace(",", ";").replace(";-1", ";-1,"),
     "a total": CLEAN + "Total,9,9,9,-41000\n",
     "remarks": CLEAN.replace("\n", ",checked\n"),
+    "a remark of two lines": CLEAN.replace("\n", ",note\n", 1).replace("\nr3,", ',"checked,\ntwice"\nr3,'),
+    "a named counter": "step,"
+    + "".join(f"{100 * i or ''}{',' * bool(i)}{row}" for i, row in enumerate(CLEAN.splitlines(True))),
+    "an unnamed counter": "".join(f"{i * i or 'wall'},{row}" for i, row in enumerate(CLEAN.splitlines(True))),
     "repeated header": CLEAN + CLEAN.partition("\n")[0],
 }
 
@@ -90,6 +94,14 @@ def test_one_absurd_energy_does_not_set_the_scale(command):
         ("a,a,energy\n1,2,3\n", "", "2 columns named 'a'"),
         ("a;b;energy\n1;2;-1,234\n", "", "decimal or thousands"),
         ("a,b,energy\n1,-2,3\n", "", "--metric euclidean"),
+        (CLEAN.replace("r3,", '"r3,'), "", "line 5: a quotation mark"),
+        (CLEAN.replace("r3,", '"r3,').replace("r9,", '"r9,'), "", "line 5: a quotation mark"),
+        (CLEAN.replace("r29,", '"r29,'), "", "line 31: a quotation mark"),
+        ("k,a,b,energy\n" + "".join(f"{k},{k * k % 7},{k % 3 + 1},1\n" for k in range(9)), "", "'k' rises in equal"),
+        (CLEAN, "--constraint 'bcc <= 0.3'", "cannot read 'bcc'"),
+        (CLEAN, "--constraint fcc", "needs <="),
+        (CLEAN, "--constraint 'fcc >= 0.7' --constraint 'hcp >= 0.7'", "no composition satisfies"),
+        (CLEAN, "--candidates a.csv", "every candidate is already measured"),
         (CLEAN, "--noise 0", "noise must be positive"),
         (CLEAN, "--out a.csv", "overwrite"),
     ],
@@ -98,3 +110,59 @@ def test_faults_are_named(command, text, options, message):
     Path("a.csv").write_text(text)
     status, _, error = command(f"suggest a.csv {options}")
     assert status == 2 and message in error
+
+
+def suggested(command, options):
+    status, out, error = command(f"suggest a.csv --json {options}")
+    assert status == 0, error
+    record = json.loads(out)
+    return np.array([row["descriptor"] for row in record["suggestions"]]), record, error
+
+
+@pytest.mark.parametrize("marker", ["-99999", "9999.99", "1e30", "0"])
+def test_a_failure_marker_is_dropped_and_named(tmp_path, capsys, marker):
+    (tmp_path / "a.csv").write_text(CLEAN.replace(",-1", ",-5") + f"lost,0.3,0.3,0.4,{marker}\n")
+    rows = read_landings(tmp_path / "a.csv", "energy", "source", None, "hellinger")
+    assert (rows.descriptors == X).all() and rows.dropped == 1 and "on line 32" in capsys.readouterr().err
+
+
+def test_one_value_far_below_the_rest_stays_the_best_and_does_not_set_the_scale(command):
+    Path("a.csv").write_text(CLEAN + "deep,0.3,0.3,0.4,-51234.5\n")
+    _, record, error = suggested(command, "-q 1")
+    assert "drew 1 outlying" in error and record["observations"] == 31 and record["hyperparameters"]["amplitude"] < 100
+
+
+def test_measured_rows_are_offered_again_only_when_repeats_are_averaged(command):
+    Path("a.csv").write_text("a,b,energy\n1,3,0\n1,3,4\n2,2,1\n3,1,5\n")
+    Path("b.csv").write_text("a,b\n0.25,0.75\n0.5,0.5\n0.9,0.1\n")
+    points, _, error = suggested(command, "-q 1 --candidates b.csv")
+    assert points.tolist() == [[0.9, 0.1]] and "left out 2 of 3 candidates: already measured" in error
+    _, record, _ = suggested(command, "-q 3 --candidates b.csv --repeats mean --noise 0.001")
+    means = {row["source"]: row["mean"] for row in record["suggestions"]}
+    assert (means["1"], means["2"]) == pytest.approx((2, 1), abs=1e-3)
+
+
+@pytest.mark.parametrize("policy", ["gibbon", "ei"])
+def test_a_best_landing_outside_the_constraints_is_not_the_one_to_beat(command, policy):
+    Path("a.csv").write_text(CLEAN)
+    points, record, _ = suggested(command, f"-q 1 --policy {policy} --constraint 'fcc <= 0.5'")
+    assert record["suggestions"][0]["score"] > 0.01 and landscape(points[0]) - 1000 < Y[X[:, 0] <= 0.5].min()
+
+
+def test_maximising_is_minimising_the_negative(command):
+    Path("a.csv").write_text(CLEAN)
+    low, lowest, _ = suggested(command, "-q 3")
+    Path("a.csv").write_text(CLEAN.replace(",-1", ",1"))
+    high, highest, _ = suggested(command, "-q 3 --maximize")
+    assert (low == high).all() and lowest["suggestions"][0]["mean"] == -highest["suggestions"][0]["mean"] < 0
+
+
+@pytest.mark.parametrize("table", ["", "--candidates b.csv"])
+def test_suggestions_keep_to_bounds_and_constraints(command, table):
+    Path("a.csv").write_text(CLEAN)
+    Path("b.csv").write_text(
+        "fcc,hcp,other\n" + "".join(f"{a},{b},{20 - a - b}\n" for a in range(21) for b in range(21 - a))
+    )
+    points, _, _ = suggested(command, f"-q 4 {table} --constraint '10% <= FCC <= 0.3' --constraint 'hcp = 2*fcc - 0.1'")
+    fcc, hcp, _ = (points / points.sum(1, keepdims=True)).T
+    assert len(set(fcc)) == 4 and (np.abs(fcc - 0.2) < 0.1 + 1e-9).all() and np.allclose(hcp, 2 * fcc - 0.1)
