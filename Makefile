@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install clean
+DEVICE ?= cuda
+
+.PHONY: demo test lint gpu install clean
 
 demo: install
 	$(BIN)/funnel-bo search 75
@@ -13,6 +15,10 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# It installs nothing, since a GPU machine has its own torch: it uses .venv if there is one, and otherwise $(PYTHON).
+gpu:
+	PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py --device $(DEVICE)
 
 install: .venv/installed
 

@@ -1,7 +1,7 @@
 """Default models beside a stock SingleTaskGP: held-out accuracy, and regret in closed loops.
 
     python benchmarks/defaults.py accuracy [--seeds 5]
-    python benchmarks/defaults.py loops [--seeds 20] [--steps 25] [--first-seed 0] [--only WORD ...]
+    python benchmarks/defaults.py loops [--seeds 20] [--steps 20] [--first-seed 0] [--only WORD ...]
 
 A loop starts from 10 random points. Stock fits a new SingleTaskGP at each step, as BoTorch's tutorials do, and
 maximises log EI with `optimize_acqf`. Ours observes, and maximises log EI with `optimize_acqf` in the box and with
@@ -145,7 +145,7 @@ def main():
     parser.add_argument("part", choices=["accuracy", "loops"])
     parser.add_argument("--seeds", type=int)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=25)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--only", nargs="*", default=[""])
     options = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -73,7 +73,8 @@ def decisions(device, count=600, **options):
     yield "share of 256 picks in the worse half", f"{np.mean(energy(points[picks]) > np.median(energy(points))):.0%}"
 
 
-def one_by_one(device, n_models=1024, timed=128):
+def one_by_one(device, n_models):
+    timed = min(n_models, 128)
     x, table = compositions(timed, 100), torch.from_numpy(compositions(256, seed=1)).to(device)
     models = [FunnelModel(*GIVEN, device=device) for _ in x]
     for model, rows in zip(models, x, strict=True):
@@ -89,7 +90,7 @@ def batch(device, n_models=1024, n_fitted=128):
     clock, models = harness.clock_for(device), FunnelModelBatch(n_models, *GIVEN, device=device)
     models.observe(x, energy(x))
     name = f"{n_models:,} models of 100 points choose 8 of 256"
-    yield f"{name} by GIBBON, in a loop (from 128 of them)", one_by_one(device, n_models)
+    yield f"{name} by GIBBON, in a loop (from at most 128)", one_by_one(device, n_models)
     for policy in ("gibbon", "thompson"):
         times = harness.measure(lambda policy=policy: models.select(table, 8, policy), clock=clock)
         yield f"{name} by `{policy}`, as a batch", harness.spread(times)
@@ -113,20 +114,20 @@ def server(device):
         process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
         try:
             remote = inform(funnel_bo.RemoteCoordinator.from_folder(folder))
-            table = list(enumerate(compositions(8192, seed=1)))
+            table = list(enumerate(compositions(2048, seed=1)))
             remote.put_table("pool", table)
             tickets = remote.ask("pool", 1024)
             runs = list(pool.map(_client, [folder] * CLIENTS, [tickets[k::CLIENTS] for k in range(CLIENTS)]))
             starts, ends, times = zip(*runs, strict=True)
             rate = CLIENTS * DECISIONS_PER_CLIENT / (max(ends) - min(starts))
             yield (
-                f"served, 1,024 pending, a named table of 8,192, {CLIENTS} clients: decisions a second",
+                f"served, 1,024 pending, a named table of 2,048, {CLIENTS} clients: decisions a second",
                 harness.figure(rate),
             )
             yield "the same: median and longest milliseconds", f"{np.median(times):.3g}, {np.max(times):.3g}"
-            times = decide(remote, table[:2048], remote.pending, 200)
+            times = decide(remote, table, remote.pending, 200)
             yield (
-                "served, one client that passes a list of 2,048: decisions a second",
+                "served, one client that passes the list itself: decisions a second",
                 harness.figure(1e3 / np.mean(times)),
             )
         finally:

@@ -21,13 +21,13 @@ model.observe(start, energy(start))
 
 # A batch from BoTorch's own acquisition and optimiser. They maximise unless told otherwise.
 table = simplex.sample((200,))
-gibbon = qLowerBoundMaxValueEntropy(model.fit_hyperparameters(), table, maximize=False)
+gibbon = qLowerBoundMaxValueEntropy(model, table, maximize=False)
 batch, _ = optimize_acqf_discrete(gibbon, q=4, choices=table)
 model.observe(batch, energy(batch))
 
 # Ours minimise, and optimize_on_simplex proposes compositions that are in no table.
 for _ in range(35):
-    point, _ = optimize_on_simplex(LogExpectedImprovement(model.fit_hyperparameters()), d=5)
+    point, _ = optimize_on_simplex(LogExpectedImprovement(model), d=5)
     model.observe(point, energy(point))
 
 print(f"lowest of {len(model)} evaluations: {model.incumbent:.3f}")

@@ -12,6 +12,7 @@ from funnel_bo.acquisition import (
     optimize_on_simplex,
     qExpectedImprovement,
 )
+from funnel_bo.acquisition.selection import BATCH_POLICIES
 
 from witnesses import compositions, landscape, table, trained
 
@@ -29,6 +30,11 @@ def tour(device, folder):
     batch = FunnelModelBatch(3, device=device)
     batch.observe(x.reshape(3, 20, 5), landscape(x).reshape(3, 20))
     batch.observe(points[:3], [-399.0] * 3, [True, False, True])
+    batch[0] = model
+    batch.reset(1)
+    averaged = FunnelModel(repeats="mean", device=device)
+    averaged.observe(x, landscape(x))
+    averaged.observe(x[0], -390.0, noise=0.5)
     coordinator = Coordinator(max_model_size=32, device=device)
     for row in x:
         coordinator.tell(row, landscape(row))
@@ -37,6 +43,8 @@ def tour(device, folder):
         *model.predict(large),
         *batch.predict(rows),
         *coordinator.predict(rows),
+        *averaged.predict(rows),
+        *(batch.select(rows, 3, policy, pending=rows[:2])[[0, 2]] for policy in BATCH_POLICIES),
         batch.max_expected_improvement_at_data(),
         model.expected_improvement(rows),
         model.max_expected_improvement_at_data(),
@@ -53,7 +61,8 @@ def tour(device, folder):
         optimize_on_simplex(LogExpectedImprovement(model), 5)[1],
     ]
     picks = [assign(candidates, 5) for assign in (model.assign_by_mean, model.assign_q_ei, model.assign_gibbon)]
-    picks += [coordinator.ask(candidates, 3, policy) for policy in ("gibbon", "ei", "mes")]
+    picks += [coordinator.ask(candidates, 3, policy) for policy in ("thompson", "gibbon", "ei", "mes")]
+    picks.append([report.retained_rank for report in batch.compress(10)])
     picks.append(model.compress(30).retained_rank)
     tensors.append(model.fit_hyperparameters().predict(rows)[0])
     assert all(tensor.device.type == device for tensor in tensors)
@@ -105,3 +114,11 @@ def test_cuda_scoring_does_not_synchronise():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert np.isfinite(values.cpu().numpy()).all()
+
+
+@pytest.mark.cuda
+def test_cuda_honours_gpytorchs_setters():
+    model = trained().to("cuda")
+    model.covar_module.base_kernel.lengthscale = 0.25
+    expected = trained(length_scale=0.25).predict(table(9))
+    torch.testing.assert_close([part.cpu() for part in model.predict(table(9))], list(expected))

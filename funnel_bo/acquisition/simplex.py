@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from botorch.acquisition import AcquisitionFunction
+from scipy.linalg import orth
 from scipy.optimize import minimize
 from torch import Tensor
 
@@ -39,14 +40,27 @@ Loss = Callable[[np.ndarray], tuple[float, np.ndarray]]  # of flattened roots, w
 def _descend_in_region(loss: Loss, start: np.ndarray, region: Region) -> np.ndarray:
     """From ``(d,)`` roots to shares. Constraints are quadratic in the roots, but the kernel is smooth there."""
     flat, matrix, least = region.as_constraints()
-    level = flat @ region.centre
+    # A share that is held at zero is left out: its constraint would have no slope in the root.
+    present, roots = region.centre > _EDGE, np.full(len(start), _EDGE)
+    flat, matrix = orth(flat[:, present].T, rcond=1e-9).T, matrix[:, present]
+    level = flat @ region.centre[present]
+
+    def loss_of_present(own: np.ndarray) -> tuple[float, np.ndarray]:
+        roots[present] = own
+        value, gradient = loss(roots)
+        return value, gradient[present]
+
     is_implied = (np.count_nonzero(matrix, axis=1) == 1) & (matrix.sum(1) > 0) & (least <= 0)
     matrix, least = matrix[~is_implied], least[~is_implied]
     constraints = [{"type": "eq", "fun": lambda u: flat @ u**2 - level, "jac": lambda u: 2 * flat * u}]
     if len(matrix):
         constraints.append({"type": "ineq", "fun": lambda u: matrix @ u**2 - least, "jac": lambda u: 2 * matrix * u})
-    bounds, options = [(_EDGE, 1)] * len(start), {"maxiter": 50, "ftol": 1e-7}
-    roots = minimize(loss, start, method="SLSQP", jac=True, bounds=bounds, constraints=constraints, options=options).x
+    options = {
+        "bounds": [(_EDGE, 1)] * present.sum(),
+        "constraints": constraints,
+        "options": {"maxiter": 50, "ftol": 1e-7},
+    }
+    roots[present] = minimize(loss_of_present, start[present], method="SLSQP", jac=True, **options).x
     return region.pulled_in((roots if np.isfinite(roots).all() else start)[None] ** 2)[0]
 
 

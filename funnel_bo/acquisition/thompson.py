@@ -1,7 +1,7 @@
 """Thompson sampling from a table, for any number of picks and any amount of pending work."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -53,15 +53,18 @@ class Thompson:
         self,
         posterior: Posterior,
         serials: range,
+        n_pending: int,
         used: np.ndarray,
         cap: int | None,
         taken: Mapping[Any, int],
         trend: np.ndarray | None,
         ahead: int,
     ) -> list[int]:
-        """One row for each serial number, which alone decides the path. ``used`` marks the distinct rows that are
-        not fresh. Paths for ``ahead`` later picks are worked out in the same product."""
-        self._draw(posterior, serials, ahead)
+        """One row for each serial number, which with the work then pending decides the path. ``used`` marks the
+        distinct rows that are not fresh. Paths for ``ahead`` later picks are worked out in the same product."""
+        numbers = [_path_number(serial, n_pending + slot) for slot, serial in enumerate(serials)]
+        later = (_path_number(serials.stop + slot, n_pending) for slot in range(ahead))
+        self._draw(posterior, set(numbers), later)
         rows = self.index.rows
         closed = np.zeros(len(rows))
         if cap is not None:
@@ -69,8 +72,8 @@ class Thompson:
             closed[counts[families] >= cap] = math.inf
         stale = np.where(used[rows], math.inf, closed)
         picks = []
-        for serial in serials:
-            path, median = self._drawn[serial % N_PATHS]
+        for serial, number in zip(serials, numbers, strict=True):
+            path, median = self._drawn[number]
             if trend is not None:
                 path = path + trend
                 median = _median(path)
@@ -86,15 +89,14 @@ class Thompson:
                     closed[members] = stale[members] = math.inf
         return picks
 
-    def _draw(self, posterior: Posterior, serials: range, ahead: int) -> None:
+    def _draw(self, posterior: Posterior, needed: set[int], later: Iterable[int]) -> None:
         if posterior is not self._drawn_from:
             self._drawn_from, self._drawn = posterior, {}
-        if all(serial % N_PATHS in self._drawn for serial in serials[:N_PATHS]):
+        if needed <= self._drawn.keys():
             return
         if self._paths is None or self._paths.length_scale != posterior.hyperparameters.length_scale:
             self._paths = Paths(posterior, moved(self._points, posterior.device), self._seed)
-        wanted = [serial % N_PATHS for serial in range(serials.start, serials.stop + ahead)[:N_PATHS]]
-        numbers = [number for number in wanted if number not in self._drawn]
+        numbers = sorted(needed.union(later) - self._drawn.keys())
         values = self._paths.values(posterior, numbers).cpu().numpy()
         self._drawn.update((number, (path, _median(path))) for number, path in zip(numbers, values, strict=True))
 
@@ -105,6 +107,12 @@ class Thompson:
             self._normals = np.random.default_rng([self._seed, 2]).standard_normal(count + n_windows)
         start = serial * 7919 % n_windows  # a prime stride visits every window
         return self._normals[start : start + count]
+
+
+def _path_number(serial: int, n_pending: int) -> int:
+    """With more work under way than there are paths, each path has several picks anyway, so they come in a row."""
+    picks_each = 1 << (n_pending // N_PATHS).bit_length()
+    return serial // picks_each % N_PATHS
 
 
 def _median(values: np.ndarray) -> float:

@@ -282,7 +282,7 @@ class Coordinator:
         used = freshness.used(self._archive if estimates is None else None)
         trend = None if estimates is None else self._trend(estimates, 0).at_points.numpy()
         serials = range(book.issued, book.issued + q)
-        return sampler.pick(landscape.posterior, serials, used, cap, book.taken, trend, ahead=slack)
+        return sampler.pick(landscape.posterior, serials, len(book.pending), used, cap, book.taken, trend, ahead=slack)
 
     def _assignment(
         self, table: Table, estimates: np.ndarray | None, policy: str, n_minima: int

@@ -136,7 +136,7 @@ REGIONS = {
 def test_the_optimum_in_a_region_lies_in_it_and_beats_a_dense_table(name):
     options, holds = REGIONS[name]
     acquisition, rng = LogExpectedImprovement(trained(60)), np.random.default_rng(0)
-    point, value = optimize_on_simplex(acquisition, d=5, **options)
+    point, value = optimize_on_simplex(acquisition, d=5, n_restarts=4, **options)
     assert holds(point.numpy()) and point.min() >= 0 and point.sum().item() == pytest.approx(1, abs=1e-12)
     dense = rng.dirichlet(np.full(5, 3000 if name == "a sliver" else 0.4), 20_000)
     dense[:, 2] *= name != "an absent component"
