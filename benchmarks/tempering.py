@@ -85,12 +85,11 @@ def methyl_wells(positions):
 def torsion(options):
     model, start = RFFModel.load(options.model), read(options.start, 0)
     kTs = kB * np.geomspace(300, 600, 4)
+    bare = WithoutSymmetries(model)
     samplers = {
         "sample, 16 chains": lambda seed: sample(model, [start] * 16, kTs[0], 1000, seed).positions,
         "temper, 4 rungs": lambda seed: temper(model, start, kTs, 1500, seed).positions[:, :1],
-        "the same, by exchanges alone": lambda seed: temper(WithoutSymmetries(model), start, kTs, 1500, seed).positions[
-            :, :1
-        ],
+        "the same, by exchanges alone": lambda seed: temper(bare, start, kTs, 1500, seed).positions[:, :1],
     }
     harness.header("300 K", "seed", "shares of the wells", "effective samples", "a CPU second")
     for name, draw in samplers.items():

@@ -59,5 +59,8 @@ def roomy_radius(positions: np.ndarray) -> float:
 def lets_go(target: Target, positions: Tensor, kT: float) -> bool:
     """Whether the forces die away when an ``(n, 3)`` structure is blown up. Springs and walls hold on."""
     offsets = positions - positions.mean(0)
-    gradient = target(_BLOWN_UP * offsets[None])[1][0]
+    try:
+        gradient = target(_BLOWN_UP * offsets[None])[1][0]
+    except (RuntimeError, ValueError, IndexError):  # a network may have no answer for atoms without neighbours
+        return True
     return bool((gradient * offsets).sum().abs() < 0.1 * kT)

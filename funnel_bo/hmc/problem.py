@@ -82,6 +82,8 @@ def _adapted(potential: Any, start: Tensor, atoms: Any) -> Any:
             raise ValueError(f"positions must have shape (n_chains, n, 3), got {list(start.shape)}")
         return potential
     if atoms is not None:
+        if _is_function(potential) and hasattr(potential, "for_atoms"):
+            potential = potential.for_atoms(atoms)  # a model of any atoms, which must see their constraints
         atoms = atoms.copy()
         atoms.constraints = []
     potential = as_potential(potential, atoms)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from funnel_bo._support import checks, storage
 from funnel_bo._support.tensors import Device
-from funnel_bo.rff.bonds import BONDED, stretches
+from funnel_bo.rff.bonds import BONDED, is_cluster, stretches
 from funnel_bo.rff.frames import MAX_ATOMS
 from funnel_bo.rff.local import stored
 from funnel_bo.rff.local.model import LocalRFFModel
@@ -40,12 +40,14 @@ def why_local(frames: Sequence[Atoms]) -> str | None:
     frozen = fixed_atoms(first)
     if has_too_many_orders(first.numbers, frozen):
         return f"the like atoms of {first.get_chemical_formula()} can trade places"
+    if is_cluster(first.numbers, frozen):
+        return None  # so small that the molecular model sums over all its orders
     inspected = frames[:: len(frames) // _FRAMES_INSPECTED + 1]
     lengths = np.array([stretches(first.numbers, atoms.positions) for atoms in inspected])
     bonded = (lengths < BONDED).mean(0) > 0.5
-    if len(first) > 4 and (lengths[:, bonded] > _BROKEN).any(1).mean() > _MOST_REBONDED:
+    if (lengths[:, bonded] > _BROKEN).any(1).mean() > _MOST_REBONDED:
         return "the bonds change from frame to frame"
-    if len(first) > 4 and connected_components(bonded[np.ix_(~frozen, ~frozen)])[0] > _MOST_MOLECULES:
+    if connected_components(bonded[np.ix_(~frozen, ~frozen)])[0] > _MOST_MOLECULES:
         return "the frames hold several molecules, which can trade places"
     return None
 

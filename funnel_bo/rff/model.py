@@ -181,11 +181,9 @@ class RFFModel(torch.nn.Module, Potential):
     def _install(self, state: ModelState, training: Tensor | float = 0.0) -> None:
         self._predictor = Predictor.of(state.features, state.offset, state.frozen, state.wall, self.weights.dtype)
         self._stored = state
-        weights = (state.weights + training).to(self.weights.dtype)
-        if weights.shape == self.weights.shape:
-            self.weights.copy_(weights)  # in place, for an optimiser that holds them
-        else:
-            self.weights = torch.nn.Parameter(weights, self.weights.requires_grad)
+        # The parameter stays the same object, for an optimiser that holds it.
+        self.weights.data = (state.weights + training).to(self.weights.dtype)
+        self.weights.grad = None
 
     # What it is
 
@@ -257,8 +255,7 @@ class RFFModel(torch.nn.Module, Potential):
     def forward(self, positions: Any) -> Tensor:
         """Energies, in plain operations: autograd, vmap and Hessians all work, and gradients reach the weights."""
         predictor, tensor = self._prepare(positions)
-        energy, lift = predictor.energy_and_lift(tensor, self.weights)
-        return energy + lift
+        return predictor.energy(tensor, self.weights)
 
     def energy_and_gradient(self, positions: Any) -> tuple[Tensor, Tensor]:
         """In closed form. The gradient is zero on frozen atoms. There is a graph only if ``positions`` have one."""
@@ -274,7 +271,7 @@ class RFFModel(torch.nn.Module, Potential):
     def wall_energy(self, positions: Any) -> Tensor:
         """The wall's part of the energy. It needs both a distance outside the frames' range and a low energy."""
         predictor, tensor = self._prepare(positions)
-        return predictor.energy_and_lift(tensor, self.weights.detach())[1]
+        return predictor.lift(tensor, self.weights.detach())
 
     def variance(self, positions: Any, calibrated: bool = True) -> tuple[Tensor, Tensor]:
         """Variances of the energy ``(...)`` and of each gradient component ``(..., n, 3)``.

@@ -16,7 +16,10 @@ from funnel_bo.rff.symmetry import bond_graph
 _FAMILIAR = 5.0
 _RECOGNISED = 100.0
 _CLEARLY_BETTER = 5.0
-_MOST_MATCHES, _MOST_GRAPHS, _FRAMES_FOR_GRAPHS = 200, 3, 40
+_MOST_MATCHES = 200
+_MOST_GRAPHS = 3  # a proton that hops gives a molecule more than one
+_FRAMES_FOR_GRAPHS = 40
+_MOST_SEARCHED = 64  # of one batch
 
 
 def _bonds(numbers: np.ndarray, positions: np.ndarray) -> tuple[tuple[int, ...], ...]:
@@ -67,7 +70,8 @@ def familiar_order(state: ModelState, numbers: np.ndarray, positions: Tensor) ->
 
 def first_misordered(state: ModelState, positions: Tensor) -> tuple[int, np.ndarray] | None:
     """The first of ``(k, n, 3)`` structures that has a `familiar_order`, and that order."""
-    for index in (state.strangeness(positions) >= _FAMILIAR).nonzero().flatten().tolist():
+    strange = (state.strangeness(positions) >= _FAMILIAR).nonzero().flatten().tolist()
+    for index in strange[:: len(strange) // _MOST_SEARCHED + 1]:
         if (order := familiar_order(state, state.witnesses.numbers, positions[index])) is not None:
             return index, order
     return None

@@ -23,18 +23,21 @@ class Predictor:
     slopes: Tensor  # (n_features, n_pairs): minus the frequencies
     phases: Tensor
     wall: Wall | None
+    clear: tuple[Tensor, Tensor] | None  # the range of each listed inverse distance in which the wall is zero
     n_permutations: int
     offset: float
 
     @staticmethod
     def of(features: Features, offset: float, frozen: np.ndarray, wall: Wall | None, dtype: torch.dtype) -> "Predictor":
-        pairs = Pairs.of(frozen, features.phases.device, features.images.flatten().cpu().numpy())
+        order = features.images.flatten()
+        pairs = Pairs.of(frozen, features.phases.device, order.cpu().numpy())
         return Predictor(
             pairs=Pairs(pairs.incidence.to(dtype), pairs.pull_back.to(dtype), pairs.moving),
             frequencies=features.frequencies.mT.contiguous().to(dtype),
             slopes=-features.frequencies.to(dtype),
             phases=features.phases.to(dtype),
             wall=wall and wall.to(dtype),
+            clear=wall and (wall.lowest[order].exp().to(dtype), wall.highest[order].exp().to(dtype)),
             n_permutations=len(features.images),
             offset=offset,
         )
@@ -44,31 +47,42 @@ class Predictor:
 
     def _unwalled(self, angles: Tensor, weights: Tensor, shape: torch.Size) -> Tensor:
         # The offset is added in float64, where thousands of eV still leave digits for meV.
-        return (angles.cos() @ weights).view(*shape, self.n_permutations).sum(-1).double() + self.offset
+        return (angles.cos() @ weights).view(*shape, self.n_permutations).sum(-1, dtype=torch.float64) + self.offset
 
     def _unpermuted(self, values: Tensor) -> Tensor:
         return values[..., : self.slopes.shape[1]]
 
-    def energy_and_lift(self, positions: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The energy without the wall, and what the wall adds."""
+    def _wall_in_reach(self, inverse: Tensor) -> Wall | None:
+        """Most calls are clear of it. Asking is cheaper than computing, but only on the host and outside a trace."""
+        if self.clear is None or not inverse.is_cpu or torch.jit.is_tracing() or torch.compiler.is_compiling():
+            return self.wall
+        try:
+            return None if inverse.clamp(*self.clear).equal(inverse) else self.wall
+        except RuntimeError:  # under vmap there is no one answer
+            return self.wall
+
+    def energy(self, positions: Tensor, weights: Tensor) -> Tensor:
         inverse = self.pairs.measure(positions)[0]
         energy = self._unwalled(self._angles(inverse), weights, inverse.shape[:-1])
-        if self.wall is None:
-            return energy, torch.zeros_like(energy)
-        return energy, self.wall.lift(self.wall.excess(self._unpermuted(inverse)), energy)
+        if wall := self._wall_in_reach(inverse):
+            return energy + wall.lift(self._unpermuted(inverse), energy)
+        return energy
 
     def energy_and_gradient(self, positions: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         inverse, differences = self.pairs.measure(positions)
         angles = self._angles(inverse)
         energy = self._unwalled(angles, weights, inverse.shape[:-1])
         slopes = (angles.sin().mul_(weights) @ self.slopes).view_as(inverse)
-        if self.wall is not None:
-            own = self._unpermuted(inverse)
-            excess = self.wall.excess(own)
-            # Most calls touch nothing. Only on the host is asking cheaper than computing.
-            if not excess.is_cpu or excess.any():
-                lift, by_logs, by_energy = self.wall.lift_and_slopes(excess, energy)
-                energy = energy + lift
-                slopes = slopes * (1 + by_energy).unsqueeze(-1)
-                self._unpermuted(slopes).addcdiv_(by_logs, own)
+        if wall := self._wall_in_reach(inverse):
+            lift, by_inverse, by_energy = wall.lift_and_slopes(self._unpermuted(inverse), energy)
+            energy = energy + lift
+            slopes = torch.addcmul(slopes, slopes, by_energy.unsqueeze(-1))
+            self._unpermuted(slopes).add_(by_inverse)
         return energy, self.pairs.gradient(slopes, inverse, differences)
+
+    def lift(self, positions: Tensor, weights: Tensor) -> Tensor:
+        inverse = self.pairs.measure(positions)[0]
+        if wall := self._wall_in_reach(inverse):
+            energy = self._unwalled(self._angles(inverse), weights, inverse.shape[:-1])
+            return wall.lift(self._unpermuted(inverse), energy)
+        return torch.zeros_like(inverse[..., 0], dtype=torch.float64)

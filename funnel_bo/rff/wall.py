@@ -55,7 +55,7 @@ class Wall:
     def to(self, dtype: torch.dtype) -> "Wall":
         return replace(self, lowest=self.lowest.to(dtype), highest=self.highest.to(dtype), shell=self.shell.to(dtype))
 
-    def excess(self, inverse: Tensor) -> Tensor:
+    def _excess(self, inverse: Tensor) -> Tensor:
         """How far each log(1/r) lies outside its range, with its sign."""
         logs = inverse.log()
         return logs - logs.clamp(self.lowest, self.highest)
@@ -69,15 +69,16 @@ class Wall:
         norm = (inner.square() + room.square() + 1e-40).sqrt()  # never zero, for it divides
         return _Terms(beyond, inner, depth, room, norm, inner * room / norm + _OUTER_STIFFNESS * (beyond**3).sum(-1))
 
-    def lift(self, excess: Tensor, energy: Tensor) -> Tensor:
+    def lift(self, inverse: Tensor, energy: Tensor) -> Tensor:
         """What is added to the model's ``energy``."""
-        return self._terms(excess, energy).lift
+        return self._terms(self._excess(inverse), energy).lift
 
-    def lift_and_slopes(self, excess: Tensor, energy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`lift`, and its derivatives by each log(1/r) and by the energy."""
+    def lift_and_slopes(self, inverse: Tensor, energy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`lift`, and its derivatives by each inverse distance and by the energy."""
+        excess = self._excess(inverse)
         terms = self._terms(excess, energy)
         onset = terms.depth.square() / (terms.depth.square() + _SOFTNESS**2)
         by_depth = (terms.inner / terms.norm) ** 3 * onset * (3 - 2 * onset)
         by_inner = ((terms.room / terms.norm) ** 3 + _FLOOR_RISE * by_depth).to(excess.dtype).unsqueeze(-1)
         by_size = 3 * _INNER_STIFFNESS * by_inner * excess.square() + 3 * _OUTER_STIFFNESS * terms.beyond.square()
-        return terms.lift, by_size * excess.sign(), -by_depth.to(excess.dtype)
+        return terms.lift, by_size * excess.sign() / inverse, -by_depth.to(excess.dtype)

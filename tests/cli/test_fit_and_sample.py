@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import ase.io
@@ -98,7 +99,8 @@ def test_a_run_folder_of_mixed_sizes_is_fitted_and_sampled(command):
 
 
 def test_a_range_gives_the_melting_of_a_searchs_cluster(command):
-    assert command("search 13 --budget 400 --workers 1 --out run")[0] == 0
+    shutil.copytree(CASES.parents[1] / "stored" / "1" / "run", "run")
+    Path("run/best.extxyz").rename("run/isomers.extxyz")
     status, out, _ = command("sample run --kT 0.12..0.4 --n-samples 300 --max-steps 24")
     with Path("chain-heat.csv").open() as file:
         cold, *_, hot = csv.DictReader(file)

@@ -8,7 +8,7 @@ from scipy.integrate import quad
 
 from funnel_bo.hmc import UnevenWeightsWarning, sample
 from funnel_bo.potentials import LennardJones, Potential
-from funnel_bo.rff import RFFModel
+from funnel_bo.rff import LocalRFFModel, RFFModel
 
 from molecules import SHAPE, frames
 
@@ -121,6 +121,17 @@ def test_a_models_weights_get_the_covariance_formula():
     x = chains.positions.flatten(0, 1)
     (covariance,) = torch.autograd.grad(((bond(x) - bond(x).mean()) * model(x)).mean(), model.weights)
     torch.testing.assert_close(gradient, -covariance / 0.01, rtol=1e-5, atol=1e-9)
+
+
+def test_the_local_model_is_sampled_and_trained_like_the_molecular_one():
+    train = frames(12)
+    model = LocalRFFModel.fit(train, n_features=10)
+    chains = sample(model, train[:4], 0.01, 5, n_warmup=5, max_steps=3)
+    (gradient,) = torch.autograd.grad(chains.average(bond), model.weights)
+    x = chains.positions.flatten(0, 1)
+    (covariance,) = torch.autograd.grad(((bond(x) - bond(x).mean()) * model(train[0], x)).mean(), model.weights)
+    torch.testing.assert_close(gradient, -covariance / 0.01, rtol=1e-4, atol=1e-7)
+    assert gradient.abs().max() > 1e-4
 
 
 def test_a_continued_run_is_an_unbroken_one():

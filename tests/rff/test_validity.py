@@ -61,7 +61,8 @@ def test_the_closed_form_holds_on_the_floor_and_beyond_the_shell():
     x = torch.tensor(SHAPE + np.random.default_rng(0).normal(0, 0.25, (200, 5, 3)))
     assert (model.wall_energy(x) > 0.01).double().mean() > 0.1
     expected = model(x), torch.vmap(torch.func.grad(model))(x)
-    torch.testing.assert_close(model.energy_and_gradient(x), expected, rtol=1e-9, atol=1e-8)
+    for got in (model.energy_and_gradient(x), torch.vmap(model.energy_and_gradient)(x)):
+        torch.testing.assert_close(got, expected, rtol=1e-9, atol=1e-8)
 
 
 @pytest.fixture(scope="module")

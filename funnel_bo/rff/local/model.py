@@ -155,6 +155,8 @@ class LocalRFFModel(torch.nn.Module):
         self._features_on(atoms)
         return LocalPotential(self, atoms)
 
+    for_atoms = potential  # the name by which the samplers bind a model to their atoms
+
     def calculator(self) -> RFFCalculator:
         """An ASE calculator that uses this model."""
         return RFFCalculator(self)
