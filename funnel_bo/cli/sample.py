@@ -28,8 +28,9 @@ def sample(
     potential: Annotated[str | None, Option(help="Instead of a model: as for `funnel-bo search`.")] = None,
     param: ParamOption = None,
     n_samples: Annotated[int | None, Option(help="For each chain or rung. [default: 500; 2000 for a range]")] = None,
-    chains: Annotated[int | None, Option(help="At one temperature. [default: 16]")] = None,
-    rungs: Annotated[int | None, Option(help="Over a range. [default: by the range and the size]")] = None,
+    chains: Annotated[
+        int | None, Option("--chains", "--rungs", help="A range has one on each rung. [default: 16, or by the range]")
+    ] = None,
     thin: Annotated[int | None, Option(help="Over a range: trajectories for each sample. [default: 1]")] = None,
     warmup: Annotated[int | None, Option(help="Trajectories. [default: 200; for a range, a third of the run]")] = None,
     max_steps: Annotated[int | None, Option(help="In a trajectory. [default: 24; 48 for a range]")] = None,
@@ -49,10 +50,8 @@ def sample(
     from funnel_bo.structure.files import read_structures
 
     heat = Temperatures.parse(temperature, kt)
-    if not heat.is_range and (rungs, thin) != (None, None):
-        raise ValueError("--rungs and --thin need a range, such as --temperature 300..900")
-    if heat.is_range and chains is not None:
-        raise ValueError("a range has one chain on each rung: give --rungs instead of --chains")
+    if not heat.is_range and thin is not None:
+        raise ValueError("--thin needs a range, such as --temperature 300..900")
     sources = Sources.find(paths, bool(potential or param))
     figure = figure or out.with_name(f"{out.stem}-{'heat' if heat.is_range else 'trace'}.png")
     outputs = Outputs(out, figure, out.with_name(f"{out.stem}-heat.csv") if heat.is_range else None, as_json)
@@ -62,7 +61,7 @@ def sample(
     options: dict[str, Any] = {"n_samples": n_samples, "n_warmup": warmup, "max_steps": max_steps, "thin": thin}
     options = without_none(options) | {"seed": seed, "confine": confine}
     if heat.is_range:
-        kTs = heat.ladder(rungs, len(frames[0]))
+        kTs = heat.ladder(chains, len(frames[0]))
         starts = chosen_starts(frames, len(kTs), favour_first=True)
     else:
         count = checks.integer("chains", _CHAINS if chains is None else chains, 1)

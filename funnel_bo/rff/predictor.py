@@ -37,7 +37,7 @@ class Predictor:
             slopes=-features.frequencies.to(dtype),
             phases=features.phases.to(dtype),
             wall=wall and wall.to(dtype),
-            clear=wall and (wall.lowest[order].exp().to(dtype), wall.highest[order].exp().to(dtype)),
+            clear=None if wall is None else (wall.lowest[order].exp().to(dtype), wall.highest[order].exp().to(dtype)),
             n_permutations=len(features.images),
             offset=offset,
         )

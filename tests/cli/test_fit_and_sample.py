@@ -115,7 +115,7 @@ def test_a_range_gives_the_melting_of_a_searchs_cluster(command):
         ("start.xyz", "or a --potential"),
         ("start.xyz --potential lj --kT 0.3..0.1", "rising range"),
         ("start.xyz --potential lj --temperature warm", "must be a number"),
-        ("start.xyz --potential lj --rungs 4", "need a range"),
+        ("start.xyz --potential lj --thin 4", "needs a range"),
         ("start.xyz start.xyz", "is not a saved"),
         (". --potential lj", "has no isomers.extxyz"),
     ],
