@@ -45,6 +45,7 @@ def assert_same(got, expected):
         ("with_isolated_atom.xyz", None, {}),
         ("vacuum_box.xyz", None, {}),
         ("dataset.npz", None, {}),
+        ("energy_alone.xyz", None, {}),
         ("last_frame_no_forces.xyz", "frame 30 has no forces", {"skip_unlabelled": True}),
         ("two_label_sets.xyz", "more than one set", {"energy_key": "REF_energy"}),
         ("gradients_as_forces.xyz", "sign is wrong", {"gradients": True}),
