@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funnel_bo._support.tensors import moved
+from funnel_bo._support.tensors import moved, take_rows
 
 Rows = TypeVar("Rows", np.ndarray, Tensor)
 
@@ -34,40 +34,50 @@ def generic_directions(width: int) -> np.ndarray:
     return np.sin(np.arange(1, 2 * width + 1) ** 1.5).reshape(2, width) / width
 
 
-def _nearest(new: Tensor, others: Tensor, hidden: Tensor) -> Tensor:
-    """For ``(..., k, 2)`` projections, the index of the nearest of ``(..., n, 2)`` that is not hidden."""
-    gaps = (new[..., :1] - others[..., 0].unsqueeze(-2)).abs_()
-    gaps += (new[..., 1:] - others[..., 1].unsqueeze(-2)).abs_()
-    return gaps.masked_fill_(hidden, math.inf).argmin(-1)
+def _directions(rows: Tensor) -> Tensor:
+    return moved(torch.from_numpy(generic_directions(rows.shape[-1])), rows.device)
 
 
-def find_sites(held: Tensor, live: Tensor, new: Tensor, usable: Tensor) -> Tensor:
-    """The site of each of ``(..., k, d)`` normalised rows, as an index into the n held rows followed by the new.
+def _among_held(held: Tensor, live: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether each new row repeats a live held one, and which."""
+    if new.shape[-2] == 1:
+        return (same(new, held) & live).max(-1, keepdim=True)
+    # Only the nearest along two directions needs comparing in full.
+    directions = _directions(new)
+    ours, theirs = new @ directions.mT, (directions @ held.mT).masked_fill_(~live.unsqueeze(-2), math.inf)
+    gaps = (ours[..., :1] - theirs[..., :1, :]).abs_().add_((ours[..., 1:] - theirs[..., 1:, :]).abs_())
+    nearest = gaps.argmin(-1)
+    return same(new, take_rows(held, nearest)) & live.gather(-1, nearest), nearest
 
-    A row that repeats nothing, or is not usable, is its own site. Nothing here waits for the device.
-    """
+
+def _first_alike(new: Tensor, usable: Tensor) -> Tensor:
+    """The first row that each repeats, or itself. Sorting along one direction brings repeats together."""
+    # Not a matrix product, whose rounding may differ between equal rows.
+    order = (new * _directions(new)[0]).sum(-1).where(usable, math.inf).argsort(-1)
+    ranked, places = take_rows(new, order), torch.arange(new.shape[-2], device=new.device)
+    follows = same(ranked, ranked.roll(1, -2)) & usable.gather(-1, order)
+    leaders = (places * ~follows).cummax(-1).values
+    # Compared again, or a chain of near rows would collapse into one.
+    leaders = leaders.where(same(ranked, take_rows(ranked, leaders)), places)
+    firsts = order.scatter_reduce(-1, leaders, order, "amin").gather(-1, leaders)
+    return firsts.scatter(-1, order, firsts)
+
+
+def find_sites(held: Tensor, live: Tensor, new: Tensor, usable: Tensor) -> tuple[Tensor, Tensor]:
+    """The site of each of ``(..., k, d)`` normalised rows, as an index into the n held rows followed by the new, and
+    whether that is another row's. A row that is not usable is its own site. Nothing here waits for the device."""
     n_held, n_new = held.shape[-2], new.shape[-2]
-    directions = moved(torch.from_numpy(generic_directions(new.shape[-1])), new.device).mT
-    projected = new @ directions
-    own = torch.arange(n_new, device=new.device)
-    sites = (own + n_held).expand_as(usable)
+    own = torch.arange(n_held, n_held + n_new, device=new.device)
+    sites = own
     if n_held:
-        nearest = _nearest(projected, held @ directions, ~live.unsqueeze(-2))
-        repeats = same(new, held.take_along_dim(nearest.unsqueeze(-1), -2)) & usable & live.gather(-1, nearest)
-        sites = nearest.where(repeats, sites)
+        repeats, index = _among_held(held, live, new)
+        repeats = repeats & usable
+        sites = index.where(repeats, own)
+        if n_new == 1:
+            return sites, repeats
         usable = usable & ~repeats
-    if n_new == 1:
-        return sites
-
-    def confirmed(earlier: Tensor) -> Tensor:
-        alike = same(new, new.take_along_dim(earlier.unsqueeze(-1), -2))
-        return earlier.where(alike & usable & usable.gather(-1, earlier) & (earlier < own), own)
-
-    first = confirmed(_nearest(projected, projected, (own >= own.unsqueeze(-1)) | ~usable.unsqueeze(-2)))
-    for _ in range(n_new.bit_length()):  # each pass halves the way to the first of a run of repeats
-        first = first.gather(-1, first)
-    # Confirmed again, or a chain of near rows would collapse into one.
-    return (confirmed(first) + n_held).where(usable, sites)
+    sites = (_first_alike(new, usable) + n_held).where(usable, sites)
+    return sites, sites != own
 
 
 class RowIndex:

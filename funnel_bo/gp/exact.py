@@ -35,14 +35,13 @@ class GrowingGP(Surrogate, SnapshotGP):
     # BoTorch's tools build a model from data and then load another's state, to take only its hyperparameters.
     _loads_observations = True
 
-    def __init__(self, metric: str, repeats: str, device: Device | None) -> None:
+    def __init__(self, metric: str, repeats: str, given: tuple[Any, ...], device: Device | None) -> None:
         kernel = KERNELS[checks.one_of("metric", metric, KERNELS)]
         with CPU, bookkeeping():
             super().__init__(None, None, new_likelihood())
             self.covar_module = new_kernel(kernel)
-            self._start(metric, repeats, (), device)
-            for module in self.children():
-                module.to(self.device, torch.float64)
+            self._start(metric, repeats, given, (), device)
+            torch.nn.Module._apply(self, lambda tensor: tensor.to(self.device, torch.float64))
         # Direct references: going through the modules' attributes would add a tenth to a small prediction.
         self._raw = (
             (self.covar_module.base_kernel._parameters, "raw_lengthscale"),
@@ -91,7 +90,8 @@ class GrowingGP(Surrogate, SnapshotGP):
         self._written = [[math.log(number) for number in numbers] for numbers in values]
         self._resize_length_scale(len(lengths))
         for (owner, name), logs in zip(self._raw, self._written, strict=True):
-            owner[name].data.copy_(owner[name].new_tensor(logs).view_as(owner[name]))
+            data = owner[name].data
+            data[...] = data.new_tensor(logs) if len(logs) > 1 else logs[0]
         self._settings = settings
         self._seen = self._fingerprint()
 
@@ -203,7 +203,7 @@ class GrowingGP(Surrogate, SnapshotGP):
                 self._check_width(x, empty)
             filled = empty.observe(x, y)
             self._schedule = self._schedule.restarted()
-            self._publish(self._kept_fitted(filled, filled.changes))
+            self._publish(self._kept_fitted(filled, empty))
 
     # A state dict carries the observations as well, as tensors, which BoTorch's rollbacks need.
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from funnel_bo._support.tensors import take_rows
 from funnel_bo.gp.hyperparameters import SMALLEST
 
 REPEATS = ("lowest", "mean")
@@ -42,9 +43,9 @@ class Observations:
         """The sites ``(..., k)``, of which only those marked in ``kept`` count."""
         energies = self.energies.gather(-1, index)
         return Observations(
-            self.descriptors.take_along_dim(index.unsqueeze(-1), -2),
+            take_rows(self.descriptors, index),
             energies if kept is None else energies.where(kept, math.nan),
-            None if self.tallies is None else self.tallies.take_along_dim(index.unsqueeze(-1), -2),
+            None if self.tallies is None else take_rows(self.tallies, index),
         )
 
 
@@ -79,7 +80,7 @@ def keep_lowest(energies: Tensor, tallies: Tensor | None, sites: Tensor) -> tupl
     rows = torch.arange(energies.shape[-1], device=sites.device).expand_as(energies)
     wins = (offered == lowest.gather(-1, sites)) & (offered < energies.gather(-1, sites))
     winners = rows.scatter_reduce(-1, sites, rows[..., n_held:] * wins, "amax")
-    return lowest, tallies.take_along_dim(winners.unsqueeze(-1), -2)
+    return lowest, take_rows(tallies, winners)
 
 
 def add_up(tallies: Tensor, sites: Tensor, is_repeat: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from funnel_bo._support.tensors import take_rows
 from funnel_bo.gp.duplicates import find_sites
 from funnel_bo.gp.factor import Factor, padded, with_members
 from funnel_bo.gp.hyperparameters import NOISE_FLOOR, AnyHyperparameters, Hyperparameters
@@ -38,7 +39,7 @@ class Posterior:
     energies: Tensor  # (..., capacity)
     tallies: Tensor | None  # (..., capacity, 6); see `Observations`
     counts: Tensor  # (...)
-    changes: Tensor  # (...); rises by one for each site that `observe` adds or alters
+    alterations: Tensor  # (...); rises by one for each held site that `observe` alters
     size: int  # the largest count
     origin: Tensor  # (d,); coordinates are taken from here, which keeps them small
     sites: Tensor  # (..., capacity, d + 2), lifted coordinates
@@ -70,7 +71,7 @@ class Posterior:
             energies=none,
             tallies=None,
             counts=counts,
-            changes=counts,
+            alterations=counts,
             size=0,
             origin=none.new_zeros(width),
             sites=none.new_zeros(*none.shape, width + 2),
@@ -122,15 +123,25 @@ class Posterior:
         origin = embedded.flatten(0, -2).sum(0) / usable.sum().clamp_min(1)
         return replace(self.cleared(descriptors.shape[-1]), origin=origin, wide=False)
 
-    def _merged(self, energies: Tensor, noise: Tensor | None, sites: Tensor, repeated: Tensor) -> Observations:
-        """The energies and tallies of the held rows and then the new ones, with repeats folded into their sites."""
-        joined, tallies = torch.cat([self.energies, energies], -1), None
-        if self.tallies is not None or noise is not None or self.repeats == "mean":
-            tallies = torch.cat([self._all_tallies(), single_tallies(energies, noise)], -2)
+    def _needs_tallies(self, noise: Tensor | None) -> bool:
+        return self.tallies is not None or noise is not None or self.repeats == "mean"
+
+    def _merged(
+        self, rows: Observations, noise: Tensor | None, sites: Tensor, repeated: Tensor
+    ) -> tuple["Posterior", Observations]:
+        """The held sites and the new rows, with each repeat folded into its site."""
+        energies, tallies = torch.cat([self.energies, rows.energies], -1), None
+        if self._needs_tallies(noise):
+            tallies = torch.cat([self._all_tallies(), single_tallies(rows.energies, noise)], -2)
         if tallies is None or self.repeats == "lowest":
-            return Observations(self.descriptors, *keep_lowest(joined, tallies, sites))
-        tallies = add_up(tallies, sites, repeated)
-        return Observations(self.descriptors, site_energies(tallies, self.hyperparameters.noise_var), tallies)
+            energies, tallies = keep_lowest(energies, tallies, sites)
+        else:
+            tallies = add_up(tallies, sites, repeated)
+            energies = site_energies(tallies, self.hyperparameters.noise_var)
+        lengths = [self.factor.capacity, sites.shape[-1]]
+        held_energies, new_energies = energies.split(lengths, -1)
+        held_tallies, new_tallies = (None, None) if tallies is None else tallies.split(lengths, -2)
+        return self._relabelled(held_energies, held_tallies), Observations(rows.descriptors, new_energies, new_tallies)
 
     def _all_tallies(self) -> Tensor:
         return single_tallies(self.energies) if self.tallies is None else self.tallies
@@ -139,54 +150,46 @@ class Posterior:
         usable = descriptors.isfinite().all(-1) & energies.isfinite()
         descriptors = torch.where(usable.unsqueeze(-1), descriptors, 1.0)
         base = self if self.size else self._started(descriptors, usable)
-        n_held, n_new = base.factor.capacity, energies.shape[-1]
         held, new = (self.kernel.normalise(rows) for rows in (base.descriptors, descriptors))
-        sites = find_sites(held, base.factor.live.bool(), new, usable)
-        repeated = sites != torch.arange(n_held, n_held + n_new, device=self.device)
-        fresh = usable & ~repeated
-        merged = base._merged(energies.where(usable, 0.0), noise, sites, repeated)
-        held_energies, energies = merged.energies.split([n_held, n_new], -1)
-        held_tallies, tallies = (None, None) if merged.tallies is None else merged.tallies.split([n_held, n_new], -2)
-        altered = held_energies != base.energies
-        if held_tallies is not None:
-            altered |= (held_tallies != base._all_tallies()).any(-1)
-
+        sites, repeated = find_sites(held, base.factor.live.bool(), new, usable)
+        fresh = usable ^ repeated
         coordinates = base.coordinates(descriptors)
-        gained, n_altered = fresh.sum(-1), altered.sum(-1)
+        gained = fresh.sum(-1)
         facts = [
             gained.max(),
             (base.counts + gained).max(),
-            n_altered.max(),
+            repeated.any(),
             (fresh & (coordinates.square().sum(-1) > WIDE_SQUARED_RADIUS)).any(),
             self.kernel.refused(descriptors).any(),
         ]
-        added, size, most_altered, wide, any_refused = torch.stack(facts).tolist()  # the one wait
+        added, size, any_repeated, wide, any_refused = torch.stack(facts).tolist()  # the one wait, without repeats
         if any_refused:
             self.kernel.check(descriptors)
         if size > MAX_OBSERVATIONS:
             raise ValueError(too_many_observations(size))
-        if not (added or most_altered):
-            return self
-        changes = base.changes + gained + n_altered
-        if most_altered or held_tallies is not None:
-            base = base._relabelled(held_energies, held_tallies, altered, most_altered)
-        base = replace(base, changes=changes, wide=base.wide or bool(wide))
+        rows = Observations(descriptors, energies)
+        if any_repeated or (added and base._needs_tallies(noise)):
+            base, rows = base._merged(replace(rows, energies=energies.where(usable, 0.0)), noise, sites, repeated)
         if not added:
-            return base
-        rows = Observations(descriptors, energies, tallies)
-        if n_new > 1:
+            return base if self.size else self
+        if energies.shape[-1] > 1:
             order = torch.argsort(~fresh, dim=-1, stable=True)[..., :added]
-            rows, fresh = rows.take(order), fresh.gather(-1, order)
-            coordinates = coordinates.take_along_dim(order.unsqueeze(-1), -2)
-        return base._append(rows, coordinates, fresh, size)
+            rows, fresh, coordinates = rows.take(order), fresh.gather(-1, order), take_rows(coordinates, order)
+        return (replace(base, wide=True) if wide else base)._append(rows, coordinates, fresh, size)
 
-    def _relabelled(self, energies: Tensor, tallies: Tensor | None, altered: Tensor, most_altered: int) -> "Posterior":
-        """The same sites with other energies, and perhaps other noise."""
-        changed = replace(self, energies=energies, tallies=tallies)
-        if tallies is None or not most_altered:
+    def _relabelled(self, energies: Tensor, tallies: Tensor | None) -> "Posterior":
+        """The same sites with other energies, and perhaps other noise; ``self`` if none differs."""
+        altered = energies != self.energies
+        if tallies is not None:
+            altered |= (tallies != self._all_tallies()).any(-1)
+        n_altered = altered.sum(-1)
+        if not (most_altered := int(n_altered.max())):
+            return self
+        changed = replace(self, energies=energies, tallies=tallies, alterations=self.alterations + n_altered)
+        if tallies is None:
             return changed
         if most_altered > 1 + self.size // _SITES_PER_UPDATE:
-            return changed.rebuilt(changed.observations(), origin=self.origin)
+            return replace(changed.rebuilt(changed.observations(), origin=self.origin), alterations=changed.alterations)
         factor = self.factor
         differences = (self.noise_shares(tallies) - self.noise_shares(self._all_tallies())) * altered
         for slots in differences.abs().topk(most_altered).indices.split(1, -1):
@@ -196,12 +199,13 @@ class Posterior:
     def _append(self, rows: Observations, coordinates: Tensor, fresh: Tensor, size: int) -> "Posterior":
         added = fresh.shape[-1]
         slots = self.counts.unsqueeze(-1) + torch.arange(added, device=self.device)
-        coordinates = coordinates.where(fresh.unsqueeze(-1), 0.0)
+        real = fresh.double()
+        coordinates = coordinates * real.unsqueeze(-1)
         sites = lifted(coordinates)
         block = correlation(coordinates, sites, self.wide)
         block.diagonal(dim1=-2, dim2=-1)[...] = 1 + self.noise_shares(rows.tallies)
         cross = correlation(coordinates, self.sites, self.wide)
-        factor = self.factor.extended(cross, block, slots, fresh.double(), self.size + added)
+        factor = self.factor.extended(cross, block, slots, real, self.size + added)
 
         def with_rows(table: Tensor, rows: Tensor) -> Tensor:
             return padded(table, factor.capacity, -2).scatter(-2, slots.unsqueeze(-1).expand_as(rows), rows)
@@ -236,7 +240,8 @@ class Posterior:
 
     def appended(self, seen: Observations) -> "Posterior":
         """With more sites, which are taken to be new."""
-        live, coordinates = seen.energies.isfinite(), self.coordinates(seen.descriptors)
+        live = seen.energies.isfinite()
+        coordinates = self.coordinates(seen.descriptors).where(live.unsqueeze(-1), 0.0)
         is_far = live & (coordinates.square().sum(-1) > WIDE_SQUARED_RADIUS)
         added, wide = torch.stack([live.sum(-1).max(), is_far.any()]).tolist()
         posterior = replace(self, wide=self.wide or bool(wide))

@@ -52,23 +52,20 @@ class Surrogate:
     amplitude = _setting("amplitude", "The prior standard deviation, in energy units.")
     noise = _setting("noise", "The noise's standard deviation; at least 1e-5 of the amplitude is used.")
 
-    def _start(self, metric: str, repeats: str, batch_shape: tuple[int, ...], device: Device | None) -> None:
+    def _start(
+        self, metric: str, repeats: str, given: tuple[Any, ...], batch_shape: tuple[int, ...], device: Device | None
+    ) -> None:
+        """``given`` are the constructor's length scale, amplitude and noise."""
         kernel = KERNELS[checks.one_of("metric", metric, KERNELS)]
         checks.one_of("repeats", repeats, REPEATS)
+        values = {name: value for name, value in zip(NAMES, given, strict=True) if value is not None}
+        device = resolve_device(device)
         self._lock = WriterLock()
-        self._settings: AnyHyperparameters = Hyperparameters()
-        self._schedule = Schedule.start(batch_shape[0] if batch_shape else 1, NAMES)
+        self._schedule = Schedule.start(batch_shape[0] if batch_shape else 1, set(NAMES) - set(values))
         self._version = 0
         with bookkeeping():
-            self._posterior = Posterior.empty(kernel, repeats, self._settings, batch_shape, resolve_device(device))
-
-    def _give(self, *values: Any) -> None:
-        """Take the constructor's length scale, amplitude and noise."""
-        for name, value in zip(NAMES, values, strict=True):
-            if value is not None:
-                self._set(name, value)
-        self._version = 0
-        self.snapshot()
+            self._settings: AnyHyperparameters = self._changed(Hyperparameters(), values, device)
+            self._posterior = Posterior.empty(kernel, repeats, self._settings, batch_shape, device)
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
@@ -126,18 +123,18 @@ class Surrogate:
                 return
             posterior = self.snapshot()
             self._schedule = self._schedule.with_free(name, True).restarted()
-            self._publish(self._kept_fitted(posterior, posterior.counts))
+            self._publish(self._kept_fitted(posterior, posterior.cleared()))
 
     def _configure(self, **changes: Any) -> None:
         with self._lock:
-            settings = self._changed(self.hyperparameters, changes)
+            settings = self._changed(self.hyperparameters, changes, self.device)
             if self._posterior.size:
                 _check_lengths(settings, self._posterior.width)
             if settings != self._settings:
                 self._version += 1
                 self._adopt(settings)
 
-    def _changed(self, settings: Any, changes: dict[str, Any]) -> AnyHyperparameters:
+    def _changed(self, settings: Any, changes: dict[str, Any], device: torch.device) -> AnyHyperparameters:
         return replace(settings, **changes)
 
     def _adopt(self, settings: Any) -> None:
@@ -162,10 +159,11 @@ class Surrogate:
             free = Schedule.start(len(sites), set(NAMES) - set(kept)).free & (sites >= 3)[:, None]
             self._publish(self._fitted(posterior, free, sites, method))
 
-    def _kept_fitted(self, posterior: Posterior, changes: Tensor) -> Posterior:
-        """Count each model's new changes, and fit those that are due."""
+    def _kept_fitted(self, posterior: Posterior, before: Posterior) -> Posterior:
+        """Count each model's changes since ``before``, and fit those that are due."""
         if not (self._schedule.free.any() and posterior.size):
             return posterior
+        changes = posterior.counts + posterior.alterations - before.counts - before.alterations
         varies = ((posterior.energies != posterior.incumbent) & posterior.factor.live.bool()).any(-1)
         sites, gained, has_spread = torch.stack([posterior.counts, changes, varies]).reshape(3, -1).cpu().numpy()
         self._schedule = replace(self._schedule, changes=self._schedule.changes + gained)
@@ -210,7 +208,7 @@ class Surrogate:
             known = None if noise is None else moved(noise, self.device)
             after = before.observe(*self._incoming(descriptors, energies), known)
             if after is not before:
-                self._publish(self._kept_fitted(after, after.changes - before.changes))
+                self._publish(self._kept_fitted(after, before))
 
     @staticmethod
     def _known_noise(noise: Any, energies: Tensor) -> Tensor | None:

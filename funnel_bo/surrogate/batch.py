@@ -53,15 +53,15 @@ class FunnelModelBatch(Scoring):
         repeats: str = "lowest",
         device: Device | None = None,
     ) -> None:
-        self._start(metric, repeats, (checks.integer("n_models", n_models, 1, MAX_MODELS),), device)
-        self._give(length_scale, amplitude, noise)
+        shape = (checks.integer("n_models", n_models, 1, MAX_MODELS),)
+        self._start(metric, repeats, (length_scale, amplitude, noise), shape, device)
 
     @classmethod
     def new_euclidean(cls, n_models: int, *hyperparameters: Any, **options: Any) -> Self:
         return cls(n_models, *hyperparameters, metric="euclidean", **options)
 
     def __len__(self) -> int:
-        return len(self._posterior.counts)
+        return len(self._schedule.free)
 
     @property
     def counts(self) -> Tensor:
@@ -96,22 +96,28 @@ class FunnelModelBatch(Scoring):
             return values[0, 0].item()
         return values.clone() if name == "length_scale" else values[:, 0].clone()
 
-    def _changed(self, settings: AnyHyperparameters, changes: dict[str, Any]) -> AnyHyperparameters:
-        ((name, value),) = changes.items()
+    def _changed(self, settings: Any, changes: dict[str, Any], device: torch.device) -> AnyHyperparameters:
+        for name, value in changes.items():
+            settings = self._with_value(settings, name, value, device)
+        return settings
+
+    def _with_value(
+        self, settings: AnyHyperparameters, name: str, value: Any, device: torch.device
+    ) -> AnyHyperparameters:
         is_length = name == "length_scale"
         values = as_array(name, value) if is_array(value) else None
         if values is None or (is_length and values.ndim == 1):
             if isinstance(settings, Hyperparameters):
-                return replace(settings, **changes)
-            column = getattr(Hyperparameters(**changes).for_each(len(self), self.device), name)
+                return replace(settings, **{name: value})
+            column = getattr(Hyperparameters(**{name: value}).for_each(len(self), device), name)
         else:
             if len(values) != len(self) or values.ndim != 1 + is_length:
                 wanted = f"(d,), ({len(self)}, 1) or ({len(self)}, d)" if is_length else f"({len(self)},)"
                 raise ValueError(f"{name} must be one number or have shape {wanted}, got {list(values.shape)}")
             for extreme in (values.min(), values.max()):
                 (checks.finite if name == "prior_mean" else checked_scale)(name, extreme)
-            column = moved(torch.from_numpy(values.reshape(len(self), -1).copy()), self.device)
-        return replace(settings.for_each(len(self), self.device), **{name: column})
+            column = moved(torch.from_numpy(values.reshape(len(self), -1).copy()), device)
+        return replace(settings.for_each(len(self), device), **{name: column})
 
     # Members
 

@@ -54,11 +54,12 @@ class FunnelModel(Scoring, GrowingGP):
     ) -> None:
         data = TrainingData.read(train_X, train_Y, train_Yvar, input_transform, metric)
         if data is None:
-            super().__init__("hellinger" if metric is None else metric, repeats or "lowest", device)
-            self._give(length_scale, amplitude, noise)
+            super().__init__(
+                "hellinger" if metric is None else metric, repeats or "lowest", (length_scale, amplitude, noise), device
+            )
             return
-        super().__init__(data.metric, repeats or "mean", device or data.descriptors.device)
-        self._give(data.in_raw_units(length_scale), amplitude, noise)
+        given = (data.in_raw_units(length_scale), amplitude, noise)
+        super().__init__(data.metric, repeats or "mean", given, device or data.descriptors.device)
         self._loads_observations = False
         self.observe(data.descriptors, data.energies, data.noise)
 
@@ -103,7 +104,7 @@ class FunnelModel(Scoring, GrowingGP):
                 f"y must hold one energy for each row of x, got shapes {list(descriptors.shape)} for x and "
                 f"{list(energies.shape)} for y"
             )
-        known = self._known_noise(noise, energies.reshape(rows))
+        known = None if noise is None else self._known_noise(noise, energies.reshape(rows))
         flat = descriptors.reshape(rows.numel(), descriptors.shape[-1])
         self._observe(flat, energies.reshape(-1), None if known is None else known.reshape(-1))
 
