@@ -53,7 +53,9 @@ def attempt(name, method, seed, limit, options):
             if method != "direct":
                 too_soon |= findings.has_stopped_paying(run.search.record, settings)
             before = len(calculator.energies)
-            run.step()
+            if not run.step():
+                run.finish()  # raises whatever stopped it
+                break
             rounds += len(calculator.energies) > before
     own = time.process_time() - started - calculator.seconds
     return {"energies": calculator.energies[:limit], "own": own, "rounds": rounds, "too_soon": too_soon}

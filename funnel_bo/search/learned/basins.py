@@ -29,7 +29,7 @@ class Call:
     force_error: float = np.nan  # of the model before it saw this call, if that opened a basin
     is_confirmed: bool = False  # by a neighbouring call
     closest: float = np.inf  # the nearest pair's distance over its radii
-    is_in_a_hole: bool = False
+    pull: float = 0.0  # of the potential on that pair, inwards
 
     @property
     def largest_force(self) -> float:

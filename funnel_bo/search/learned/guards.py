@@ -12,7 +12,7 @@ LARGEST_FORCE = 25.0  # root mean square; beyond it, a structure says nothing ab
 _LARGEST_GAP = 10.0  # for each atom, between an energy and the median: more than any cohesive energy
 # A hole is where atoms nearer than this share of their radii are pulled together this hard. No triple bond is.
 _COMPRESSED, _HOLE_PULL = 0.85, 15.0
-_HOLE_MARGIN = 1.1  # times the distance at which a hole was seen, within which nothing is called again
+_HOLE_MARGIN, _SLOPE_PULL = 1.1, 2.0  # within this factor of a hole's distance, a weaker pull is the same hole
 _CALM_FORCE = 1.0
 _SHORT_STEP = 0.35  # within which two calls' forces must explain their energies
 _SURPRISE_STDS, _SURPRISE = 5.0, 0.5
@@ -32,27 +32,27 @@ def closeness(arena: Arena, positions: np.ndarray) -> np.ndarray:
     return ratios
 
 
-def _hole_at(arena: Arena, call: Call) -> float:
-    """The closeness of the nearest pair if the potential pulls it in, and otherwise 0."""
+def measure(arena: Arena, call: Call) -> None:
+    """Note on a new call how near its nearest pair is, and how hard the potential pulls that together."""
     ratios = closeness(arena, call.positions)
     row, second = np.unravel_index(ratios.argmin(), ratios.shape)
     first = np.flatnonzero(~arena.system.fixed)[row]
     apart = call.positions[first] - call.positions[second]
-    pull = (call.gradient[first] - call.gradient[second]) @ apart / (2 * np.linalg.norm(apart))
-    return float(ratios.min()) if ratios.min() < _COMPRESSED and pull > _HOLE_PULL else 0.0
+    call.closest = float(ratios.min())
+    call.pull = float((call.gradient[first] - call.gradient[second]) @ apart / (2 * np.linalg.norm(apart) + 1e-9))
 
 
-def measure(arena: Arena, call: Call) -> None:
-    """Note on a new call what `judge` needs of its geometry."""
-    call.closest = float(closeness(arena, call.positions).min())
-    call.is_in_a_hole = bool(np.isfinite(call.energy) and _hole_at(arena, call))
+def _in_holes(calls: list[Call]) -> list[Call]:
+    """Those in a hole and, once one has been seen, those on the slope that leads into it."""
+    hole = max((call.closest for call in calls if call.closest < _COMPRESSED and call.pull > _HOLE_PULL), default=0.0)
+    return [call for call in calls if call.closest < _HOLE_MARGIN * hole and call.pull > _SLOPE_PULL]
 
 
 def forbidden_closeness(calls: list[Call]) -> float:
-    """A margin around the holes that were met, which stops short of any structure that was at rest."""
-    hole = max((call.closest for call in calls if call.is_in_a_hole), default=0.0)
+    """Just beyond the holes that were met, but short of any structure that was at rest."""
+    edge = max((call.closest for call in _in_holes(calls)), default=0.0)
     calm = [call.closest for call in calls if np.isfinite(call.energy) and call.largest_force < _CALM_FORCE]
-    return min(_HOLE_MARGIN * hole, 0.97 * min((closest for closest in calm if closest > hole), default=np.inf))
+    return min(1.02 * edge, 0.97 * min((closest for closest in calm if closest > edge), default=np.inf))
 
 
 def _agreement(a: Call, b: Call) -> int:
@@ -81,9 +81,9 @@ def _cross_examine(calls: list[Call]) -> None:
 
 def judge(arena: Arena, calls: list[Call], basins: list[Basin]) -> None:
     """Give every call its verdict, in the light of all the others."""
-    forbidden = forbidden_closeness(calls)
+    in_holes = _in_holes(calls)
     for call in calls:
-        is_absurd = call.closest <= forbidden or call.is_in_a_hole or typical_force(arena, call) > LARGEST_FORCE
+        is_absurd = call in in_holes or typical_force(arena, call) > LARGEST_FORCE
         call.verdict = Verdict.FAILED if np.isnan(call.energy) else Verdict.ABSURD if is_absurd else Verdict.GOOD
     usable = [call for call in calls if call.is_usable]
     median = np.median([call.energy for call in usable]) if usable else 0.0
