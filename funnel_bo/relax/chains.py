@@ -10,6 +10,9 @@ from funnel_bo.relax import lbfgs
 from funnel_bo.relax.requests import Procedure, Relax, Relaxation, Relaxed, Units
 
 _GRAIN = 1e-3  # of the tolerance on the energy, and of the gradient that goes with it
+# A relaxation has fallen into a hole if, on its way down, its force has grown this large and by this factor.
+_HOLE_FORCE = 100.0
+_HOLE_GROWTH = 10.0
 
 
 def _grain(size: float) -> float:
@@ -33,6 +36,7 @@ def relaxation_chain(units: Units, request: Relax) -> Chain[Relaxed]:
     state = relaxation.state
     status = lbfgs.RUNNING
     error = ""
+    first_force = math.inf
     # A jump makes the last wave functions a poor guess, and a poor guess can end in a false energy.
     afresh = True
     again = False
@@ -45,10 +49,17 @@ def relaxation_chain(units: Units, request: Relax) -> Chain[Relaxed]:
         steps = state["steps"]
         failures = state["failures"]
         status = relaxation.advance(*rounded(*answer))
-        exact = answer if state["steps"] > steps else exact
+        error = call.error or error
+        if state["steps"] > steps:
+            exact = answer
+            force = np.abs(answer[1]).max()
+            first_force = min(first_force, force) if steps < 1 else first_force
+            if force > max(_HOLE_FORCE, _HOLE_GROWTH * first_force):
+                state["failures"] += 1
+                status = lbfgs.FAILED
+                error = "the cluster fell into a hole of the potential"
         # Without any force the next trial is this point again, and only a new call can confirm it.
         afresh = again = bool(state["failures"] > failures) or not call.gradient.any()
-        error = call.error or error
     relaxed = relaxation.result(status, error)
     if exact is None or math.isnan(relaxed.energy):
         return relaxed

@@ -20,6 +20,9 @@ _MAX_BRACKETING_STEPS = 28
 # A learned potential can have a hole just inside its wall, so the first steps inward are too short to jump that.
 _CAREFUL_STEP = 1.08
 _CAREFUL_STEPS = 4
+_HOLE_PULL = 20.0  # times a well's strongest pull; inside the well, only a hole pulls harder
+_PULL_PER_BOND = 3.0  # the strongest pull of a Morse bond with rho = 6, in its own depth
+_SIGH = 0.002  # a stretch so slight that even a bumpy potential's slope holds over it
 _ATTEMPTS = 6  # one faulty call can spoil an attempt
 _RELAXATION_CALLS = 11
 _RANGES = (3.0, 25.0)  # of the Morse curve that is fitted: rho = 3 is long for any material and 25 is short
@@ -55,6 +58,7 @@ class _Probe:
         self.centre = centre
         self.error = ""
         self.lowest: Call | None = None
+        self.strongest_pull = 0.0
 
     def at(self, shape: np.ndarray, scale: float) -> Chain[Call]:
         positions = Units(scale, 1.0, centre=self.centre).real(shape)
@@ -86,11 +90,17 @@ def _balanced_scale(probe: _Probe, shape: np.ndarray, guess: float) -> Chain[flo
     scale = 1.1 * guess
     factor = _CAREFUL_STEP
     unanswered = 0
+    has_weakened = False
+    probe.strongest_pull = 0.0
     for step in range(_MAX_BRACKETING_STEPS):
         virial = probe.virial((yield from probe.at(shape, scale)))
         unanswered += math.isnan(virial)
         if unanswered == step + 1 == 3:
             raise _NoScale("it gave no finite energy for a compact cluster")
+        if has_weakened and virial > _HOLE_PULL * probe.strongest_pull:
+            virial = -math.inf  # the wall of the well lies between this hole and the last step
+        has_weakened |= 0 < virial < pull
+        probe.strongest_pull = max(probe.strongest_pull, virial)
         # Where a weakening pull would vanish. The next step goes only a little past that.
         balance = scale - virial * (pulled - scale) / (pull - virial) if 0 < virial < pull else 0.0
         if virial >= 0:  # zero is beyond a cutoff
@@ -98,13 +108,28 @@ def _balanced_scale(probe: _Probe, shape: np.ndarray, guess: float) -> Chain[flo
         else:
             pushed, push = scale, -virial
         if pulled < 1.05 * pushed:
-            return pushed + (pulled - pushed) * (push / (push + pull) if push + pull > 0 else 0.5)
+            return pushed + (pulled - pushed) * (1 - pull / (push + pull) if push + pull > 0 else 0.5)
         if pushed and pulled < math.inf:
             scale = math.sqrt(pushed * pulled)
         else:
             scale = scale * factor if pushed else max(scale / factor, 0.98 * balance)
             factor = min(factor**1.7, 100.0) if step + 1 >= _CAREFUL_STEPS else factor
     raise _FliesApart("the atoms do not settle at any distance")
+
+
+def _count_bonds(shape: np.ndarray) -> int:
+    return sum(int((np.linalg.norm(shape[:i] - shape[i], axis=1) < 1.2).sum()) for i in range(len(shape)))
+
+
+def _rough_units(probe: _Probe, shape: np.ndarray, scale: float) -> Chain[tuple[Units, Call] | None]:
+    """For a curve too bumpy to have a curvature, though its slope is right: units from the strongest pull."""
+    first = yield from probe.at(shape, scale * (1 + _BREATH))
+    second = yield from probe.at(shape, scale * (1 + _BREATH) * math.exp(_SIGH))
+    expected = _SIGH * (probe.virial(first) + probe.virial(second)) / 2
+    if not (probe.strongest_pull > 0 and abs(second.energy - first.energy - expected) < 0.1 * abs(expected)):
+        return None
+    energy = probe.strongest_pull / _PULL_PER_BOND / _count_bonds(shape)
+    return Units(scale * (1 + _BREATH), energy, first.energy, centre=probe.centre), first
 
 
 def _breathing_units(probe: _Probe, shape: np.ndarray, scale: float) -> Chain[tuple[Units, Call] | None]:
@@ -121,16 +146,20 @@ def _breathing_units(probe: _Probe, shape: np.ndarray, scale: float) -> Chain[tu
         return None
     skew = (slopes[2] - 2 * slopes[1] + slopes[0]) / _BREATH**2
     rho = float(np.clip(-skew / (3 * curvature), *_RANGES))
-    bonds = sum(int((np.linalg.norm(shape[:i] - shape[i], axis=1) < 1.2).sum()) for i in range(len(shape)))
     stiffness = 2 * rho**2
-    return Units(scale, float(curvature) / bonds / stiffness, calls[1].energy, stiffness, probe.centre), calls[1]
+    return Units(
+        scale, float(curvature) / _count_bonds(shape) / stiffness, calls[1].energy, stiffness, probe.centre
+    ), calls[1]
 
 
 def _measured_units(probe: _Probe, shape: np.ndarray, guess: float) -> Chain[tuple[Units, float]]:
     """The units of the shape as it is, and the neighbour distance once it has relaxed a little."""
     for attempt in range(_ATTEMPTS):
         scale = yield from _balanced_scale(probe, shape, guess * (1 + 0.02 * attempt))
-        if (breathing := (yield from _breathing_units(probe, shape, scale))) is not None:
+        breathing = yield from _breathing_units(probe, shape, scale)
+        if breathing is None and attempt:
+            breathing = yield from _rough_units(probe, shape, scale)
+        if breathing is not None:
             break
     else:
         raise _NoScale("its gradients do not match its energies (forces are minus the gradient)")

@@ -21,6 +21,7 @@ _SPAN = 8  # bond energies above the best that are shown
 _LOG_AXIS_FROM = 30  # the ratio of the last call to the first
 _BOND = 1.22  # of the distance at which two atoms touch
 _MOST_STICKS = 60  # atoms; in a larger packed cluster, bonds hide more than they show
+_BETWEEN = 0.6  # of a bond's length, from its middle
 _PACKED = 6  # neighbours
 _TILT = Rotation.from_euler("xy", [14, 19], degrees=True).as_matrix()  # so that no atom is right behind another
 _NO_ELEMENT = np.array([0.5, 0.75, 0.95])
@@ -92,7 +93,11 @@ def _radii_and_bonds(atoms: Atoms) -> tuple[np.ndarray, np.ndarray]:
     radii = radii * np.median(distances / (radii + radii[nearest]))
     pairs = tree.query_pairs(2 * _BOND * radii.max(), output_type="ndarray")
     lengths = np.linalg.norm(np.subtract(*atoms.positions[pairs.T]), axis=1)
-    return radii, pairs[lengths < _BOND * radii[pairs].sum(1)]
+    pairs = pairs[lengths < _BOND * radii[pairs].sum(1)]
+    # Two large ions can be that near and yet be joined only through a small one between them.
+    ends = atoms.positions[pairs]
+    between = tree.query_ball_point(ends.mean(1), _BETWEEN * np.linalg.norm(ends[:, 0] - ends[:, 1], axis=1))
+    return radii, pairs[np.array([len(near) == 2 for near in between], bool)]
 
 
 def _view(positions: np.ndarray) -> np.ndarray:
@@ -121,8 +126,10 @@ def _draw_structure(axes: Any, result: SearchResult) -> None:
     if system.up is None and (len(atoms) <= _MOST_STICKS or 2 * len(bonds) < _PACKED * len(atoms)):
         view = view @ _TILT
         radii = 0.42 * radii
-        for ends in view[bonds]:
-            axes.plot(*ends.T[:2], color="0.35", linewidth=9 / np.ptp(view) ** 0.9, zorder=ends[:, 2].mean() - 0.2)
+        for pair in bonds:
+            along = np.subtract(*view[pair[::-1]])
+            ends = view[pair] + np.outer(radii[pair] * [1, -1], along / np.linalg.norm(along))  # at the surfaces
+            axes.plot(*ends.T[:2], color="0.35", linewidth=9 / np.ptp(view) ** 0.9, zorder=ends[:, 2].mean())
     else:
         radii = 0.94 * radii
     nearness = (view[:, 2] - view[:, 2].min()) / (np.ptp(view[:, 2]) + 1e-3)

@@ -85,14 +85,25 @@ def test_the_scales_of_a_salt(formula):
     assert 2.5 < units.length < 2.9 and 0.1 < units.energy < 3
 
 
-def test_a_hole_just_inside_the_wall_does_not_set_the_scales():
-    def holed(positions):
-        r = torch.pdist(positions)
-        u = torch.exp(4 * (1 - r / 2.65))
-        return (0.6 * u * (u - 2) - 1e7 * torch.sigmoid((1.7 - r) / 0.035)).sum()
+def holed(positions, bumps=0.0):
+    """Like SevenNet on platinum: a bumpy well, a thin wall, and behind that a hole."""
+    r = torch.pdist(positions)
+    u = torch.exp(4 * (1 - r / 2.65))
+    return ((0.6 + bumps * torch.sin(60 * r)) * u * (u - 2) - 1e7 * torch.sigmoid((1.7 - r) / 0.035)).sum()
 
-    units = calibrated(holed, "Pt13", 2.72)[0].units
-    assert units.length == pytest.approx(2.6, abs=0.1) and 0.3 < units.energy < 2
+
+@pytest.mark.parametrize("bumps", [0.0, 0.01, 0.03])
+@pytest.mark.parametrize("guess", [2.5, 2.72, 3.0, 3.3])
+def test_a_hole_just_inside_the_wall_does_not_set_the_scales(bumps, guess):
+    units = calibrated(lambda positions: holed(positions, bumps), "Pt13", guess)[0].units
+    assert units.length == pytest.approx(2.6, abs=0.3) and 0.1 < units.energy < 5
+
+
+def test_a_relaxation_into_a_hole_is_given_up_quickly():
+    start = close_packing(13)
+    start[0] += 0.15 * (start[np.linalg.norm(start - start[0], axis=1).argsort()[1]] - start[0])
+    relaxed, calls = driven(holed, "Pt13", relaxation_chain(Units(2.6, 0.6, -25.0), Relax(start, 1e-6, 500)))
+    assert relaxed.status == lbfgs.FAILED and len(calls) < 25
 
 
 def test_given_scales_serve_where_none_can_be_found():

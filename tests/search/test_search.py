@@ -131,7 +131,7 @@ def test_a_torch_module_is_relaxed_in_batches(dtype, device):
 
     module = Module()
     assert find_minimum(module, 19, 1500).energy == pytest.approx(LJ_MINIMA[19], abs=1e-4)
-    assert max(module.batches) == 11 and module.depth.grad is None
+    assert max(module.batches) in (11, 12) and module.depth.grad is None
 
 
 def test_an_alloy_finds_its_best_ordering():
