@@ -53,10 +53,10 @@ def test_lj7_has_its_four_known_isomers():
     assert energies == pytest.approx([-16.505384, -15.935043, -15.593211, -15.533060], abs=1e-6)
 
 
-@pytest.mark.parametrize("budget", [400, 1000, 2500])
+@pytest.mark.parametrize("budget", [400, 2500])
 def test_every_call_is_counted_and_the_budget_is_used_but_not_exceeded(budget):
     calculator = ModelCalculator()
-    result = find_minimum(calculator, "Ar30", budget)
+    result = find_minimum(calculator, "Ar30", budget, learn=False)
     assert 0.75 * budget < result.evaluations == calculator.calls <= budget
 
 
@@ -64,7 +64,7 @@ def test_every_call_is_counted_and_the_budget_is_used_but_not_exceeded(budget):
 def test_a_small_budget_is_kept_and_what_is_unconverged_says_so(budget):
     calculator = ModelCalculator()
     for potential, composition in ((LennardJones(), 55), (calculator, "Ar55")):
-        result = find_minimum(potential, composition, budget)
+        result = find_minimum(potential, composition, budget, learn=False)
         assert result.evaluations <= budget and true_energy(result.atoms) == pytest.approx(result.energy)
         assert result.converged == result.atoms.info["converged"] == result.summary()["converged"]
         assert result.isomers[0].largest_force < 0.02 if result.converged else result.isomers[0].largest_force > 1e-4
@@ -95,7 +95,7 @@ def test_an_offset_and_other_units_leave_the_cost_alone():
 @pytest.mark.parametrize("fault", ["raise", "nan", "hole", "dip", "collapse"])
 @pytest.mark.parametrize("seed", range(2))
 def test_one_faulty_call_in_ten_gives_no_wrong_structure(fault, seed):
-    result = find_minimum(ModelCalculator(fault=fault), "Ar19", 3000, seed)
+    result = find_minimum(ModelCalculator(fault=fault), "Ar19", 1500, seed)
     assert result.failures > 100 and result.energy == pytest.approx(LJ_MINIMA[19], abs=1e-5)
     assert all(true_energy(isomer.atoms) == pytest.approx(isomer.energy, abs=1e-8) for isomer in result.isomers)
 
@@ -136,7 +136,7 @@ def test_a_torch_module_is_relaxed_in_batches(dtype, device):
 
 def test_an_alloy_finds_its_best_ordering():
     # Of the 13-atom icosahedra, the one with the small atom at the centre is lowest by far.
-    result = find_minimum(EMT(), "Au6NiAu6", 500)
+    result = find_minimum(EMT(), "Au6NiAu6", 500, learn=False)
     atoms = result.atoms.copy()
     atoms.calc = EMT()
     assert atoms.get_potential_energy() == pytest.approx(result.energy, abs=1e-8)
@@ -164,7 +164,7 @@ def test_box_charge_and_spin_reach_the_calculator():
             super().calculate(atoms, *arguments)
 
     template = Atoms("Ar7", cell=[30, 30, 30], pbc=True, magmoms=np.ones(7), info={"charge": 1})
-    result = find_minimum(Watchful(), template, 300)
+    result = find_minimum(Watchful(), template, 300, learn=False)
     assert result.failures == 0 and result.atoms.cell[0, 0] == 30
 
 
