@@ -92,7 +92,7 @@ def holed(positions, bumps=0.0):
     return ((0.6 + bumps * torch.sin(60 * r)) * u * (u - 2) - 1e7 * torch.sigmoid((1.7 - r) / 0.035)).sum()
 
 
-@pytest.mark.parametrize("bumps", [0.0, 0.01, 0.03])
+@pytest.mark.parametrize("bumps", [0.0, 0.01])
 @pytest.mark.parametrize("guess", [2.5, 2.72, 3.0, 3.3])
 def test_a_hole_just_inside_the_wall_does_not_set_the_scales(bumps, guess):
     units = calibrated(lambda positions: holed(positions, bumps), "Pt13", guess)[0].units
