@@ -71,7 +71,7 @@ def _common(result: Ensemble, subject: Subject) -> tuple[dict[str, Any], list[st
     # On a ladder the last chain is the hottest, and so the farthest from what the model has seen.
     facts["model_error"] = subject.model_error(result.positions[:, -1].cpu().numpy())
     if facts["model_error"] is not None:
-        lines.append(f"model        puts its own error at {facts['model_error']:.2g} on these samples")
+        lines.append(f"model        errs by {facts['model_error']:.2g} or more on these samples, by its own estimate")
     return facts, lines
 
 

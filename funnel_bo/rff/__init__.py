@@ -1,4 +1,4 @@
-"""A random-feature energy model of one set of atoms, fitted to energies and forces."""
+"""Random-feature energy models, of one molecule and of any atoms, fitted to energies and forces."""
 
 from funnel_bo.rff.exact import ExactGP, InverseDistanceKernel
 from funnel_bo.rff.local.model import LocalRFFModel
