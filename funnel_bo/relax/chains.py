@@ -13,6 +13,7 @@ _GRAIN = 1e-3  # of the tolerance on the energy, and of the gradient that goes w
 # A relaxation has fallen into a hole if, on its way down, its force has grown this large and by this factor.
 _HOLE_FORCE = 100.0
 _HOLE_GROWTH = 10.0
+FELL_INTO_A_HOLE = "the cluster fell into a hole of the potential"
 
 
 def _grain(size: float) -> float:
@@ -57,9 +58,11 @@ def relaxation_chain(units: Units, request: Relax) -> Chain[Relaxed]:
             if force > max(_HOLE_FORCE, _HOLE_GROWTH * first_force):
                 state["failures"] += 1
                 status = lbfgs.FAILED
-                error = "the cluster fell into a hole of the potential"
+                error = FELL_INTO_A_HOLE
         # Without any force the next trial is this point again, and only a new call can confirm it.
         afresh = again = bool(state["failures"] > failures) or not call.gradient.any()
+    if status == lbfgs.OUT_OF_CALLS and exact is not None and np.abs(exact[1]).max() > _HOLE_FORCE / 2:
+        status = lbfgs.FAILED  # it may be on its way into a hole, and is in any case nowhere near a minimum
     relaxed = relaxation.result(status, error)
     if exact is None or math.isnan(relaxed.energy):
         return relaxed

@@ -21,7 +21,7 @@ _MAX_BRACKETING_STEPS = 28
 _CAREFUL_STEP = 1.08
 _CAREFUL_STEPS = 4
 _HOLE_PULL = 20.0  # times a well's strongest pull; inside the well, only a hole pulls harder
-_PULL_PER_BOND = 3.0  # the strongest pull of a Morse bond with rho = 6, in its own depth
+_PULL_PER_BOND = 2.0  # a typical pull of a stretched Morse bond, in its own depth
 _SIGH = 0.002  # a stretch so slight that even a bumpy potential's slope holds over it
 _ATTEMPTS = 6  # one faulty call can spoil an attempt
 _RELAXATION_CALLS = 11
@@ -58,7 +58,7 @@ class _Probe:
         self.centre = centre
         self.error = ""
         self.lowest: Call | None = None
-        self.strongest_pull = 0.0
+        self.pulls: list[float] = []  # of the calls outside the well
 
     def at(self, shape: np.ndarray, scale: float) -> Chain[Call]:
         positions = Units(scale, 1.0, centre=self.centre).real(shape)
@@ -82,7 +82,7 @@ class _Probe:
         return float((call.gradient * (call.positions - self.centre)).sum())
 
 
-def _balanced_scale(probe: _Probe, shape: np.ndarray, guess: float) -> Chain[float]:
+def _balanced_scale(probe: _Probe, shape: np.ndarray, guess: float, is_bumpy: bool) -> Chain[float]:
     """Where the shape stops being pulled in and starts being pushed out, approached from outside."""
     pushed = 0.0
     pulled = math.inf
@@ -91,16 +91,20 @@ def _balanced_scale(probe: _Probe, shape: np.ndarray, guess: float) -> Chain[flo
     factor = _CAREFUL_STEP
     unanswered = 0
     has_weakened = False
-    probe.strongest_pull = 0.0
+    strongest = 0.0
     for step in range(_MAX_BRACKETING_STEPS):
         virial = probe.virial((yield from probe.at(shape, scale)))
         unanswered += math.isnan(virial)
         if unanswered == step + 1 == 3:
             raise _NoScale("it gave no finite energy for a compact cluster")
-        if has_weakened and virial > _HOLE_PULL * probe.strongest_pull:
+        if is_bumpy and has_weakened and pull < min(virial, strongest / 4):
+            return pulled  # the pull all but vanished there; whatever lies further in is not this well
+        if has_weakened and virial > _HOLE_PULL * strongest:
             virial = -math.inf  # the wall of the well lies between this hole and the last step
         has_weakened |= 0 < virial < pull
-        probe.strongest_pull = max(probe.strongest_pull, virial)
+        strongest = max(strongest, virial)
+        if virial > 0:
+            probe.pulls.append(virial)
         # Where a weakening pull would vanish. The next step goes only a little past that.
         balance = scale - virial * (pulled - scale) / (pull - virial) if 0 < virial < pull else 0.0
         if virial >= 0:  # zero is beyond a cutoff
@@ -122,13 +126,13 @@ def _count_bonds(shape: np.ndarray) -> int:
 
 
 def _rough_units(probe: _Probe, shape: np.ndarray, scale: float) -> Chain[tuple[Units, Call] | None]:
-    """For a curve too bumpy to have a curvature, though its slope is right: units from the strongest pull."""
+    """For a curve too bumpy to have a curvature, though its slope is right: units from its typical pull."""
     first = yield from probe.at(shape, scale * (1 + _BREATH))
     second = yield from probe.at(shape, scale * (1 + _BREATH) * math.exp(_SIGH))
     expected = _SIGH * (probe.virial(first) + probe.virial(second)) / 2
-    if not (probe.strongest_pull > 0 and abs(second.energy - first.energy - expected) < 0.1 * abs(expected)):
+    if not (probe.pulls and abs(second.energy - first.energy - expected) < 0.1 * abs(expected)):
         return None
-    energy = probe.strongest_pull / _PULL_PER_BOND / _count_bonds(shape)
+    energy = float(np.median(probe.pulls)) / _PULL_PER_BOND / _count_bonds(shape)
     return Units(scale * (1 + _BREATH), energy, first.energy, centre=probe.centre), first
 
 
@@ -155,7 +159,7 @@ def _breathing_units(probe: _Probe, shape: np.ndarray, scale: float) -> Chain[tu
 def _measured_units(probe: _Probe, shape: np.ndarray, guess: float) -> Chain[tuple[Units, float]]:
     """The units of the shape as it is, and the neighbour distance once it has relaxed a little."""
     for attempt in range(_ATTEMPTS):
-        scale = yield from _balanced_scale(probe, shape, guess * (1 + 0.02 * attempt))
+        scale = yield from _balanced_scale(probe, shape, guess * (1 + 0.02 * attempt), is_bumpy=attempt > 0)
         breathing = yield from _breathing_units(probe, shape, scale)
         if breathing is None and attempt:
             breathing = yield from _rough_units(probe, shape, scale)

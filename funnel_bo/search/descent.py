@@ -13,6 +13,7 @@ import numpy as np
 from funnel_bo.moves.ordering import reorder
 from funnel_bo.moves.surface import rearrange_surface
 from funnel_bo.relax import lbfgs
+from funnel_bo.relax.chains import FELL_INTO_A_HOLE
 from funnel_bo.relax.requests import Procedure, Relax, Relaxed
 from funnel_bo.search.minimum import LOOSE, TIGHT, UNKNOWN_ANCESTRY, Ancestry, Minimum, bond_key
 from funnel_bo.search.terrain import Terrain
@@ -62,6 +63,7 @@ class Outcome:
     pair_terms: int = 0
     failures: int = 0
     cut_short: bool = False  # for want of calls
+    has_collapsed: bool = False  # or fallen apart, in any relaxation
     error: str = ""  # the last reason for a failure
 
     @property
@@ -101,11 +103,13 @@ class Descent:
         outcome.failures += relaxed.failures
         outcome.cut_short |= relaxed.status == lbfgs.OUT_OF_CALLS
         outcome.error = relaxed.error or outcome.error
+        outcome.has_collapsed |= relaxed.error == FELL_INTO_A_HOLE
         if math.isnan(relaxed.energy):
             outcome.error = outcome.error or "the energy does not match the gradient"
             return None
         if not self.terrain.is_valid(relaxed.positions) or relaxed.energy < self.terrain.deepest:
             outcome.failures += 1
+            outcome.has_collapsed = True
             outcome.error = outcome.error or "the cluster collapsed or fell apart"
             return None
         reached = _reached(relaxed, tolerance, self.terrain)

@@ -48,6 +48,8 @@ def _keep(state: State, entry: Entry, finished: Finished[Outcome]) -> Minimum:
     outcome = finished.result
     state.cost.add(outcome)
     rough = entry.minimum
+    if outcome.has_collapsed and not (outcome.minima or rough.is_converged):
+        return rough  # it was no minimum, and is left out
     minimum = outcome.minima[0] if outcome.minima else rough
     first_call = finished.numbers[minimum.call - 1] if outcome.minima and minimum.call else entry.first_call
     if not minimum.is_converged and rough.tolerance <= LOOSE:  # it was cut short, but is no worse than before
