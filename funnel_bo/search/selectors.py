@@ -140,7 +140,7 @@ class ByEstimate(Uniform):
         return {"picked": self.picked.copy(), "novelty": self.novelty.copy()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.picked = state["picked"]
+        self.picked[:, : state["picked"].shape[1]] = state["picked"]  # moves added since have no tallies yet
         self.novelty = state["novelty"]
 
 
