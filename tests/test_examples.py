@@ -19,6 +19,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SMALL_BUDGET = {
     "search": "--budget 150 --workers 1 --no-learn",
+    "refine": "--max-isomers 3",
+    "scan": "--budget 100",
     "fit": "--steps 3 --n-features 10 --no-wall",
     "sample": "--n-samples 8 --warmup 5 --chains 2",
     "tune": "-hp tune_hyperparameters.n_calls=1",

@@ -11,7 +11,9 @@ from funnel_bo.cli.describe import describe
 from funnel_bo.cli.fit import fit
 from funnel_bo.cli.gin_options import one_binding_per_flag
 from funnel_bo.cli.output import say
+from funnel_bo.cli.refine import refine
 from funnel_bo.cli.sample import sample
+from funnel_bo.cli.scan import scan
 from funnel_bo.cli.search import search
 from funnel_bo.cli.serve import serve
 from funnel_bo.cli.suggest import suggest
@@ -20,6 +22,8 @@ from funnel_bo.cli.tune import tune
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 # Unknown options pass as arguments, so that a negative size gets its own message.
 app.command(context_settings={"ignore_unknown_options": True})(search)
+app.command()(refine)
+app.command()(scan)
 app.command()(describe)
 app.command()(suggest)
 app.command()(serve)

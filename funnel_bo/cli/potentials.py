@@ -71,3 +71,12 @@ def build_potential(name: str | None, bindings: list[str] | None) -> Any:
         return getattr(potentials, _BUILT_IN[key])(**parameters)
     except (ValueError, TypeError) as error:  # no value of --param is echoed, since one may be a secret
         raise ValueError(re.sub(r"^\w+\(.*\)", key, str(error).partition(", got ")[0])) from None
+
+
+def potential_for(composition: Any, name: str | None, bindings: list[str] | None) -> Any:
+    if name is None and isinstance(composition, str) and any(map(str.isupper, composition)):
+        raise ValueError(
+            f"{composition} needs a --potential, such as emt or module:factory; "
+            "only a number of atoms has Lennard-Jones as its default"
+        )
+    return build_potential(name, bindings)

@@ -1,22 +1,28 @@
 """funnel-bo search"""
 
-import itertools
 import re
-import shlex
-import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
 from typer import Argument, Option
 
 from funnel_bo._support.policies import SEARCH_POLICIES
 from funnel_bo.cli.gin_options import BindingsOption, configured, split_gin_files, without_none
 from funnel_bo.cli.output import JsonFlag, print_json, printable, progress_bar, say, working
-from funnel_bo.cli.potentials import ParamOption, PotentialOption, build_potential
+from funnel_bo.cli.potentials import ParamOption, PotentialOption, potential_for
+from funnel_bo.cli.running import (
+    CallTimeoutOption,
+    SchedulerOption,
+    WorkersOption,
+    attempted,
+    executor,
+    folder_or_new_one,
+    unused_name,
+)
 from funnel_bo.cli.systems import ChargeOption, MoleculeOption, SpinOption, SupportOption, named_molecules
 
 if TYPE_CHECKING:
@@ -33,19 +39,6 @@ _ENDINGS = {
 }
 
 
-@contextmanager
-def _executor(scheduler: str | None, workers: int) -> Iterator[Any]:
-    if scheduler is None:
-        yield workers
-        return
-    try:
-        from dask.distributed import Client
-    except ImportError:
-        raise ValueError("--scheduler needs Dask: install funnel-bo with its [dask] extra") from None
-    with Client(scheduler, timeout=15, set_as_default=False) as client:
-        yield client.get_executor(pure=False)
-
-
 def _with_stored_settings(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     """A resumed run keeps the settings that are not given anew."""
     from funnel_bo.runs.folder import stored_settings
@@ -56,22 +49,12 @@ def _with_stored_settings(options: dict[str, Any], names: Iterable[str]) -> dict
     return without_none({name: stored.get(name) for name in names}) | options
 
 
-def _unused_name(stem: str, suffix: str, create: Callable[[Path], None]) -> Path:
-    """Claim a name in the working folder. ``create`` must raise if it is taken."""
-    for attempt in itertools.count(1):
-        path = Path(f"{stem}{suffix}" if attempt == 1 else f"{stem}-{attempt}{suffix}")
-        with suppress(FileExistsError):
-            create(path)
-            break
-    return path
-
-
 def _save_beside_earlier_ones(result: "SearchResult") -> Path:
     from funnel_bo.structure.writing import write_structures
 
     atoms = result.atoms
     stem = f"{atoms.get_chemical_formula() if atoms.numbers.any() else len(atoms)}-best"
-    path = _unused_name(stem, ".extxyz", lambda path: path.touch(exist_ok=False))
+    path = unused_name(stem, ".extxyz", lambda path: path.touch(exist_ok=False))
     write_structures(path, [atoms])
     return path
 
@@ -85,12 +68,8 @@ def _folder(options: dict[str, Any]) -> Iterator[Path | None]:
         yield options.get("out") and Path(options["out"])
         return
     stem = re.sub(r"[^\w()]", "", str(getattr(options["composition"], "symbols", options["composition"])))[:40]
-    path = _unused_name(f"{stem}-run", "", Path.mkdir)
-    try:
+    with folder_or_new_one(None, f"{stem}-run", resume=False) as path:
         yield path
-    finally:
-        if all(file.name == ".lock" for file in path.iterdir()):  # the request was refused
-            shutil.rmtree(path)
 
 
 def _choose_potential(options: dict[str, Any], name: str | None, param: list[str] | None) -> Any:
@@ -98,13 +77,7 @@ def _choose_potential(options: dict[str, Any], name: str | None, param: list[str
         if param:
             raise ValueError("--param needs --potential; change the gin file's potential with -hp, as in Morse.rho=14")
         return options["potential"]
-    composition = options["composition"]
-    if name is None and isinstance(composition, str) and any(map(str.isupper, composition)):
-        raise ValueError(
-            f"{composition} needs a --potential, such as emt or module:factory; "
-            "only a number of atoms has Lennard-Jones as its default"
-        )
-    return build_potential(name, param)
+    return potential_for(options["composition"], name, param)
 
 
 def _print_summary(result: "SearchResult", saved: Path | None) -> None:
@@ -162,17 +135,15 @@ def search(
         Option(help="Search on a model learned from the calls. [default: for a calculator with a budget under 1,000]"),
     ] = None,
     seconds: Annotated[float | None, Option(help="A limit on the time.")] = None,
-    call_timeout: Annotated[
-        float | None, Option(help="Seconds after which a call counts as failed, and its programs are ended.")
-    ] = None,
+    call_timeout: CallTimeoutOption = None,
     seed: Annotated[int | None, Option(help="[default: 0]")] = None,
     policy: Annotated[str | None, Option(help=f"{', '.join(SEARCH_POLICIES)}. [default: gibbon]")] = None,
     stop_at: Annotated[float | None, Option(help="End the run on reaching this energy.")] = None,
     q: Annotated[
         int | None, Option("-q", "--q", help="Calls in a round, or the size of a direct wave. [default: workers; 8]")
     ] = None,
-    workers: Annotated[int | None, Option(help="Threads, or processes for a calculator. [default: 1]")] = None,
-    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Use this Dask scheduler's workers.")] = None,
+    workers: WorkersOption = None,
+    scheduler: SchedulerOption = None,
     start: Annotated[
         list[Path] | None, Option(help="A structure file or run folder to start from; repeatable.")
     ] = None,
@@ -214,7 +185,7 @@ def search(
         "window": window,
         "max_isomers": max_isomers,
     }
-    from funnel_bo.search import RunNotSaved, SearchFailed, SearchInterrupted, find_minimum
+    from funnel_bo.search import find_minimum
 
     with working():
         options = configured("find_minimum", files, bindings) | without_none(given)
@@ -222,13 +193,10 @@ def search(
             raise ValueError("give a composition, as in `funnel-bo search 75`, or bind find_minimum.composition")
         options["potential"] = _choose_potential(options, potential, param)
     options = _with_stored_settings(options, given)
-    result: SearchResult | None
-    status = 0
-    complaint = ""
     with (
         working(),
         _folder(options) as out,
-        _executor(scheduler, options.pop("workers", 1)) as executor,
+        executor(scheduler, options.pop("workers", 1)) as pool,
         progress_bar(f"search {options['composition']}") as update,
     ):
 
@@ -238,26 +206,18 @@ def search(
             update(step.evaluations, step.budget, f"{step.evaluations:,} calls{best}{latest}")
 
         options["out"] = out
-        try:
-            result = find_minimum(workers=executor, progress=show, **options)
-        except SearchInterrupted as stop:
-            result, status = stop.result, 128 + stop.signal_number
-            complaint = "interrupted" + (f"; add --out {shlex.quote(str(out))} --resume to go on" if out else "")
-        except (SearchFailed, RunNotSaved) as failure:
-            result, status, complaint = failure.result, 1, f"error: {failure}"
-            out = None if isinstance(failure, RunNotSaved) else out
-    if result is not None:
-        saved = out and out / "best.extxyz"
+        ending = attempted(lambda: find_minimum(workers=pool, progress=show, **options), out)
+    if (result := ending.result) is not None:
+        saved = out / "best.extxyz" if out and ending.is_saved else None
         try:
             saved = saved or _save_beside_earlier_ones(result)
         except OSError as error:
-            status, complaint = 1, complaint or f"error: cannot write the best structure: {error}"
+            complaint = ending.complaint or f"error: cannot write the best structure: {error}"
+            ending = replace(ending, status=1, complaint=complaint)
             say("The best structure could not be saved, so here it is:")
             result.atoms.write(sys.stderr, format="extxyz")
         if as_json:
             print_json({**result.summary(), "structure": saved and str(saved)})
         else:
             _print_summary(result, saved)
-    if complaint:
-        say(complaint)
-    raise typer.Exit(status)
+    raise ending.exit()

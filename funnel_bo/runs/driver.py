@@ -127,8 +127,13 @@ def find_minimum(
         return run.finish()
 
 
-def start_run(*arguments: Any, **named: Any) -> AbstractContextManager[Run]:
-    """`find_minimum` for a caller who owns the loop: call `Run.step` while it returns true, then `Run.finish`."""
+def request_for(*arguments: Any, **named: Any) -> Request:
+    """From the arguments of `find_minimum`."""
     given = inspect.signature(find_minimum).bind(*arguments, **named)
     given.apply_defaults()
-    return open_run(Request.of(given.arguments), choose_search)
+    return Request.of(given.arguments)
+
+
+def start_run(*arguments: Any, **named: Any) -> AbstractContextManager[Run]:
+    """`find_minimum` for a caller who owns the loop: call `Run.step` while it returns true, then `Run.finish`."""
+    return open_run(request_for(*arguments, **named), choose_search)

@@ -130,20 +130,23 @@ class Progress:
     prediction: tuple[float, float] | None = None  # a learned model's, for the latest call, and the true energy
 
 
+# The ``result`` of each of these is a `SearchResult`, a `ScanResult` from `scan`, or ``None``.
+
+
 class SearchFailed(RuntimeError):
     """The potential or the workers kept failing. ``result`` holds what was found before, if anything."""
 
-    result: SearchResult | None = None
+    result: Any = None
 
 
 class SearchInterrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM stopped the run. The folder is up to date, and ``result`` holds what was found."""
 
-    result: SearchResult | None = None
+    result: Any = None
     signal_number: int = 2
 
 
 class RunNotSaved(OSError):
     """The search ended, but its folder could not be written. ``result`` holds what was found."""
 
-    result: SearchResult | None = None
+    result: Any = None

@@ -16,7 +16,6 @@ from funnel_bo.search import stored, waves
 from funnel_bo.search.calibration import measured_scales
 from funnel_bo.search.descent import descend
 from funnel_bo.search.descriptors import describer
-from funnel_bo.search.isomers import Entry
 from funnel_bo.search.minimum import LOOSE, TIGHT, UNKNOWN_ANCESTRY, Minimum
 from funnel_bo.search.polishing import CALLS_PER_ISOMER, polish
 from funnel_bo.search.protocol import Findings, Found, Problem
@@ -157,11 +156,12 @@ class DirectSearch:
             return Findings(stopgap)
         entries = state.isomers.entries
         listed = entries[:1] + [entry for entry in entries[1:] if entry.minimum.is_converged]
+        isomers = [self.as_found(entry.minimum, entry.first_call, entry.times_found) for entry in listed]
         bonds = np.array([parent.survey.counts[SIGNATURES] for parent in state.parents.values()]).reshape(-1, 9)
         shares = bonds[:, [0, 2]] / bonds.sum(1, keepdims=True).clip(1)
         energies = [self.units.real_energy(parent.energy) for parent in state.parents.values()]
         return Findings(
-            isomers=[self._as_found(entry) for entry in listed[: self.recipe.max_isomers]] or stopgap,
+            isomers=isomers[: self.recipe.max_isomers] or stopgap,
             history=[(call, self.units.real_energy(energy)) for call, energy in state.history],
             relaxations=state.cost.relaxations,
             failures=state.cost.failures,
@@ -170,16 +170,15 @@ class DirectSearch:
             morphologies=np.column_stack([shares, energies]) if self.problem.system.is_loose else np.empty((0, 3)),
         )
 
-    def _as_found(self, entry: Entry) -> Found:
+    def as_found(self, minimum: Minimum, first_call: int, times_found: int = 1) -> Found:
         units = self.units
-        minimum = entry.minimum
         return Found(
             units.real(minimum.positions),
             units.real_energy(minimum.energy),
             minimum.gradient * (units.energy / units.length),
             minimum.is_converged,
-            entry.first_call,
-            entry.times_found,
+            first_call,
+            times_found,
         )
 
     def adopt(self, isomers: list[Found]) -> None:

@@ -51,6 +51,17 @@ class Land:
 
 
 @dataclass(frozen=True)
+class Converge:
+    """Take a given structure to its own minimum, however high that is."""
+
+    tolerance: float
+    patience: int = 15
+
+    def refine(self, descent: Descent) -> Procedure[None]:
+        yield from descent.land(descent.task.positions, tolerance=self.tolerance)
+
+
+@dataclass(frozen=True)
 class Shuffle:
     """Try arrangements of a minimum's surface that the pair model cannot tell apart."""
 

@@ -1,0 +1,1 @@
+"""Ranking a run's isomers again, under another potential."""

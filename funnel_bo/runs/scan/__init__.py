@@ -1,0 +1,1 @@
+"""Searches of a series of sizes or compositions, in which neighbours seed each other."""

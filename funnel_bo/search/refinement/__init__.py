@@ -1,0 +1,1 @@
+"""Relaxing the isomers of an earlier run under another potential."""
