@@ -66,6 +66,7 @@ def test_imports_point_one_way(part):
         ("from funnel_bo import RemoteCoordinator, Ticket", "torch scipy fastapi"),
         ("from funnel_bo.potentials import Potential, as_potential", "numba torch"),
         ("from funnel_bo.hmc import sample; from funnel_bo.rff import RFFModel", "numba botorch"),
+        ("from funnel_bo.hmc import sample, temper", "ase numba"),
         ("from funnel_bo.stopping import LCModelStopper", "numba botorch gin optuna"),
         ("import funnel_bo.structure.files, funnel_bo.structure.ptm", "torch"),
         ("import funnel_bo.oracle.worker", "torch numba"),

@@ -1,5 +1,6 @@
 """A user's potential, as one batched function that never raises on a wild step."""
 
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,6 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from funnel_bo.potentials.base import HostPotential, Potential
-from funnel_bo.potentials.calculator import CalculatorPotential
 
 _ATOMS_PER_CHUNK = 4096
 _CHUNKS_WITH_A_GRAPH = 8
@@ -28,7 +28,9 @@ class Energy:
 
     @cached_property
     def is_calculator(self) -> bool:
-        return isinstance(self.potential, CalculatorPotential)
+        # Importing the class would load ASE; if nobody has, this is no calculator.
+        module = sys.modules.get("funnel_bo.potentials.calculator")
+        return module is not None and isinstance(self.potential, module.CalculatorPotential)
 
     @cached_property
     def _takes_arrays(self) -> bool:
