@@ -84,7 +84,9 @@ def energy_models(device, is_large):
     positions = torch.from_numpy(np.array([atoms.positions for atoms in frames])).to(device)
     positions = positions[torch.arange(n_structures) % n_frames]
     fits = {
-        "RFFModel": lambda: RFFModel.fit(frames, steps=n_steps, n_features=200, wall=False, device=device),
+        "RFFModel": lambda: RFFModel.fit(
+            frames, steps=n_steps, n_features=200, wall=False, fixed_order=True, device=device
+        ),
         "LocalRFFModel": lambda: LocalRFFModel.fit(frames, device=device).potential(frames[0]),
     }
     for name, fit in fits.items():

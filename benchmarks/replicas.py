@@ -103,12 +103,15 @@ def batch(device, n_models=1024, n_fitted=128):
 
 
 def _client(folder, tickets):
-    started = time.time()
-    times = decide(funnel_bo.RemoteCoordinator.from_folder(folder), "pool", tickets, DECISIONS_PER_CLIENT)
-    return started, time.time(), times
+    remote = funnel_bo.RemoteCoordinator.from_folder(folder)
+    started, spent = time.time(), time.process_time()
+    times = decide(remote, "pool", tickets, DECISIONS_PER_CLIENT)
+    return started, time.time(), times, time.process_time() - spent
 
 
 def server(device):
+    import psutil
+
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(CLIENTS) as pool:
         command = [sys.executable, "-m", "funnel_bo", "serve", folder, "--device", device]
         process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
@@ -117,14 +120,18 @@ def server(device):
             table = list(enumerate(compositions(2048, seed=1)))
             remote.put_table("pool", table)
             tickets = remote.ask("pool", 1024)
+            before = sum(psutil.Process(process.pid).cpu_times()[:2])
             runs = list(pool.map(_client, [folder] * CLIENTS, [tickets[k::CLIENTS] for k in range(CLIENTS)]))
-            starts, ends, times = zip(*runs, strict=True)
+            starts, ends, times, clients = zip(*runs, strict=True)
+            spent = (sum(psutil.Process(process.pid).cpu_times()[:2]) - before, sum(clients))
             rate = CLIENTS * DECISIONS_PER_CLIENT / (max(ends) - min(starts))
             yield (
                 f"served, 1,024 pending, a named table of 2,048, {CLIENTS} clients: decisions a second",
                 harness.figure(rate),
             )
             yield "the same: median and longest milliseconds", f"{np.median(times):.3g}, {np.max(times):.3g}"
+            each = (harness.figure(1e3 * seconds / np.size(times)) for seconds in spent)
+            yield "the same: CPU milliseconds a decision, in the server and in the client", ", ".join(each)
             times = decide(remote, table, remote.pending, 200)
             yield (
                 "served, one client that passes the list itself: decisions a second",

@@ -14,12 +14,14 @@ from funnel_bo._support.storage import Tree
 from funnel_bo._support.tensors import Device, as_float64, bookkeeping, moved, resolve_device
 from funnel_bo.gp.compression import FunnelCompression, choose_pivots
 from funnel_bo.gp.contents import Contents
-from funnel_bo.gp.fitting import Method, fitted_hyperparameters
+from funnel_bo.gp.fitting import Method, fitted_hyperparameters, spread_out
 from funnel_bo.gp.hyperparameters import NAMES, AnyHyperparameters, Hyperparameters
 from funnel_bo.gp.kernels import KERNELS
 from funnel_bo.gp.observations import REPEATS, Observations
 from funnel_bo.gp.posterior import MAX_OBSERVATIONS, Posterior, too_many_observations
 from funnel_bo.gp.schedule import Schedule, sites_to_fit
+
+_LARGE_BLOCK = 1500
 
 
 class WriterLock:
@@ -206,9 +208,33 @@ class Surrogate:
             before = self.snapshot()
             self._check_width(descriptors, before)
             known = None if noise is None else moved(noise, self.device)
-            after = before.observe(*self._incoming(descriptors, energies), known)
-            if after is not before:
+            rows = Observations(*self._incoming(descriptors, energies))
+            schedule = self._schedule
+            try:
+                ready = self._fitted_ahead(before, rows, known)
+                after = ready.observe(rows.descriptors, rows.energies, known)
+            finally:
+                self._schedule = schedule
+            if ready is not before:
+                counted = replace(schedule, changes=schedule.changes + after.size - before.size)
+                self._schedule = counted.after_fitting(np.array([True]), np.array([after.size]), after.width)
+                self._publish(after)
+            elif after is not before:
                 self._publish(self._kept_fitted(after, before))
+
+    def _fitted_ahead(self, before: Posterior, rows: Observations, noise: Tensor | None) -> Posterior:
+        """One model about to take in a large block fits a sample of it first, and so factorises the block once."""
+        count = rows.energies.numel()
+        if rows.energies.ndim > 1 or count < max(_LARGE_BLOCK, before.size) or not self._schedule.free.any():
+            return before
+        method = Method(sites_to_fit(rows.descriptors.shape[-1]))
+        index = spread_out(count, self.device).argsort()[: method.max_sites]
+        sample = rows.take(index)
+        trial = before.observe(sample.descriptors, sample.energies, None if noise is None else noise[index])
+        if trial.size - before.size < method.max_sites // 2:  # mostly repeats or failures, so the block is small
+            return before
+        settings = self._fitted(trial, self._schedule.free, np.array([trial.size]), method).hyperparameters
+        return before if settings == before.hyperparameters else before.with_hyperparameters(settings)
 
     @staticmethod
     def _known_noise(noise: Any, energies: Tensor) -> Tensor | None:

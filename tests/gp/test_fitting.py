@@ -11,6 +11,7 @@ from scipy.stats import multivariate_normal
 from funnel_bo import Coordinator, FunnelModel, FunnelModelBatch
 from funnel_bo.gp import surrogate
 from funnel_bo.gp.likelihood import Likelihood
+from funnel_bo.gp.posterior import Posterior
 
 from witnesses import assert_matches_dense, compositions, kernel_matrix, landscape
 
@@ -101,6 +102,17 @@ def test_fits_are_geometrically_rare_and_questions_change_none(monkeypatch):
         asked.predict(x)
     assert asked.hyperparameters == quiet.hyperparameters
     assert_matches_dense(quiet, x, landscape(x), compositions(9, seed=1))
+
+
+def test_a_large_block_is_fitted_first_and_factorised_once(monkeypatch):
+    x, model, sizes, append = compositions(1600), FunnelModel(), [], Posterior._append
+    monkeypatch.setattr(Posterior, "_append", lambda *a: sizes.append(a[-1]) or append(*a))
+    model.observe(x[:1599], landscape(x[:1599]))
+    settings = model.hyperparameters
+    model.observe(x[-1], landscape(x[-1]))
+    assert sizes.count(1599) == 1 and model.hyperparameters == settings and len(model) == 1600
+    queries = compositions(50, seed=1)
+    assert r_squared(model.predict(queries)[0], landscape(queries)) > 0.9999
 
 
 def test_given_values_stay_and_none_hands_one_back_to_the_data():
