@@ -11,8 +11,10 @@ maximises log EI with `optimize_acqf`. Ours observes, and maximises log EI with 
 import harness  # isort: skip
 
 import argparse
+import sys
 import time
 import warnings
+from collections import defaultdict
 
 import numpy as np
 import torch
@@ -124,20 +126,21 @@ def our_loop(function, metric, x, steps):
 
 
 def loops(options):
-    harness.header("problem", "loop", "median regret", "quartiles", "CPU s a run")
-    for name, (function, metric, width) in PROBLEMS.items():
-        for who, loop in (("ours", our_loop), ("stock", stock_loop)):
-            if not any(word in f"{name} {who}" for word in options.only):
-                continue
-            regrets, started = [], time.process_time()
-            for seed in range(options.first_seed, options.first_seed + (options.seeds or 20)):
-                torch.manual_seed(seed)
-                regrets.append(
-                    loop(function, metric, draw(metric, 10, width, np.random.default_rng(seed)), options.steps)
-                )
-            low, median, high = np.quantile(regrets, [0.25, 0.5, 0.75])
-            seconds = (time.process_time() - started) / len(regrets)
-            harness.row(name, who, f"{median:.2g}", f"{low:.2g} to {high:.2g}", harness.figure(seconds))
+    """Each seed's runs are neighbours in time, and go to standard error as they end."""
+    runs = defaultdict(list)
+    for seed in range(options.first_seed, options.first_seed + (options.seeds or 20)):
+        for name, (function, metric, width) in PROBLEMS.items():
+            for who, loop in (("ours", our_loop), ("stock", stock_loop)):
+                if any(word in f"{name} {who}" for word in options.only):
+                    torch.manual_seed(seed)
+                    x, started = draw(metric, 10, width, np.random.default_rng(seed)), time.process_time()
+                    runs[name, who].append((loop(function, metric, x, options.steps), time.process_time() - started))
+                    print(seed, name, who, *runs[name, who][-1], sep=" | ", file=sys.stderr, flush=True)
+    harness.header("problem", "loop", "median regret", "quartiles", "median CPU s")
+    for names, outcomes in runs.items():
+        regrets, seconds = np.transpose(outcomes)
+        low, median, high = np.quantile(regrets, [0.25, 0.5, 0.75])
+        harness.row(*names, f"{median:.2g}", f"{low:.2g} to {high:.2g}", harness.figure(np.median(seconds)))
 
 
 def main():
