@@ -63,7 +63,8 @@ def _walk(record: Record, memory: Memory, settings: Settings, count: int, rng: n
     # Measured milliseconds of one evaluation. No clock is read, so that a seed gives one result.
     cost = 0.02 + arena.n_moving * (0.004 + 0.00015 * min(len(arena.system), 60))
     maturity = min((len(record.learner.observations.rows) + 1) / settings.ramp, 1)
-    work = max(min(settings.work / cost, settings.most_evaluations), 2.5 * settings.work)
+    least = settings.work * min((len(arena.system) - arena.system.n_support) / 8, 2.5)
+    work = max(min(settings.work / cost, settings.most_evaluations), least)
     work *= maturity * min(count, _LARGEST_WALK)
     lowest = [basin.lowest for basin in record.ranked[:3]]
     starts = [call.positions for call in lowest if call] + memory.pool[: int(min(_RESTARTS * count, work / 50))]
