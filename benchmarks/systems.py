@@ -1,6 +1,6 @@
 """Calls that alloy searches, refinements and scans take.
 
-python benchmarks/systems.py alloys [--seeds 20] [--budget 20000] [--large]
+python benchmarks/systems.py alloys [CASE ...] [--seeds 20] [--budget 20000] [--large]
 python benchmarks/systems.py refine [CASE ...]
 python benchmarks/systems.py scan [--sizes 10 30] [--separate 10 14 18]
 """
@@ -72,6 +72,8 @@ REFINEMENTS = {
 def alloys(options):
     header("cluster", "hits", "median calls", "quartiles", "median miss")
     for potential, formula, energy in LARGE_ALLOYS if options.large else ALLOYS:
+        if options.cases and formula not in options.cases:
+            continue
         seeds = range(100, 100 + options.seeds)  # the moves were tuned on seeds below 20
         results = [find_minimum(potential, formula, options.budget, seed, stop_at=energy) for seed in seeds]
         gaps = np.array([result.energy - energy for result in results])
