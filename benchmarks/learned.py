@@ -84,7 +84,7 @@ def main():
     parser.add_argument("--methods", nargs="+", default=["learned"], choices=[*OURS, "gofee", "beacon"])
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--limit", type=int, help="calls, in place of each problem's own limit if that is higher")
+    parser.add_argument("--limit", type=int, help="calls, in place of each problem's own limit if that is more")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--set", nargs="*", default=[], metavar="NAME=VALUE", help="change a constant of the search")
     parser.add_argument("--peer-python")

@@ -3,7 +3,7 @@
     pip install agox==3.11.1 ase-gpatom==1.0.0 "ase==3.26.*" "numpy==2.2.*" tblite    # in an environment of its own
 
 GOFEE has AGOX's default settings, put together without Ray, and the eight restarts that eight CPUs would make.
-BEACON relaxes three random structures for each call. Neither was tuned.
+For each call BEACON relaxes its best structure, a rattled one and a random one. Neither was tuned.
 """
 
 import harness  # noqa: F401  isort: skip
@@ -99,7 +99,7 @@ def gofee(formula, support, calculator, seed):
 
 def beacon(formula, support, calculator, seed):
     from gpatom.beacon.beacon import BEACON, Checker, InitatomsGenerator, LowerBound, SurrogateOptimizer
-    from gpatom.beacon.str_gen import AtomsRelaxer, RandomBox
+    from gpatom.beacon.str_gen import AtomsRelaxer, RandomBox, Rattler
     from gpatom.gpfp.atoms_gp_interface import Model
     from gpatom.gpfp.avishart_hpfitter import HpFitterConstantRatio
     from gpatom.gpfp.fingerprint import FingerPrint
@@ -107,18 +107,22 @@ def beacon(formula, support, calculator, seed):
     from gpatom.gpfp.prior import CalculatorPrior, RepulsivePotential
 
     assert support is None, "BEACON is set up here for free clusters"
-    rng, width = np.random.RandomState(seed), width_for(formula)
-    atoms, repulsion = Atoms(formula, cell=[BOX] * 3), RepulsivePotential()
+    rng, width = np.random.RandomState(seed), 0.7 * width_for(formula)
+    atoms, repulsion = Atoms(formula, cell=[BOX] * 3), RepulsivePotential(prefactor=10, rc=0.9)
     box = [((BOX - width) / 2, (BOX + width) / 2)] * 3
     starts = RandomBox(atoms, box=box, relaxer=AtomsRelaxer(repulsion), rng=rng)
     gp = GaussianProcess(hp={"scale": 1000.0, "weight": 100.0}, prior=CalculatorPrior(repulsion))
-    model = Model(gp=gp, fp=FingerPrint(fp_args={"aweight": 1.0}), hp_optimizer=HpFitterConstantRatio())
+    model = Model(
+        gp=gp,
+        fp=FingerPrint(fp_args={"aweight": 1.0, "r_cutoff": 6.5, "a_cutoff": 3.5}),
+        hp_optimizer=HpFitterConstantRatio(),
+    )
     BEACON(
         calculator,
         model,
-        InitatomsGenerator(starts, rng=rng),
+        InitatomsGenerator(starts, rgen=Rattler(atoms, rng=rng), nrattle=1, nbest=1, rng=rng),
         surropt=SurrogateOptimizer(),
-        checker=Checker(dist_limit=1.0, rlimit=0.5),
+        checker=Checker(dist_limit=1.0, rlimit=0.4, disconnect_limit=1.5),
         acq=LowerBound(kappa=2),
         ndft=calculator.limit,
         nsur=3,

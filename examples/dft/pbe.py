@@ -1,6 +1,6 @@
 """A search with real DFT: PBE from PySCF (`pip install pyscf`). In this folder:
 
-    funnel-bo search Si7 --potential pbe:PBE --param basis=lanl2dz --budget 40 --out silicon
+    funnel-bo search Si7 --potential pbe:PBE --param basis=lanl2dz --budget 20 --out silicon
 
 Any ASE calculator takes its place. One that cannot converge should raise, as this one does.
 """

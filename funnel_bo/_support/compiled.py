@@ -125,3 +125,12 @@ def uniform(state: np.ndarray) -> float:
 def stream(rng: np.random.Generator) -> np.ndarray:
     """A state for `uniform`, drawn from ``rng``."""
     return rng.bit_generator.random_raw(1)
+
+
+@helper
+def root_of(parents: np.ndarray, i: int) -> int:
+    """The representative of i in a union-find forest, whose paths it shortens."""
+    while parents[i] != i:
+        parents[i] = parents[parents[i]]
+        i = parents[i]
+    return i

@@ -30,7 +30,8 @@ def cut_crystal(bodies: Bodies, rng: np.random.Generator) -> np.ndarray:
     crystal = rng.choice(len(_CRYSTALS), p=_OF_A_SALT if bodies.is_salt else _OF_OTHERS)
     first, second = _sites(int(crystal), int(len(system) ** (1 / 3) * 0.7) + 2)
     centre = rng.integers(2, size=3) / 2 if rng.random() < 0.7 else rng.random(3)
-    aspects, power = rng.choice(_ASPECTS, 3), rng.choice([1, 2, 8, 30, 30])
+    aspects = rng.choice(_ASPECTS, 3)
+    power = rng.choice([1, 2, 8, 30, 30])
     if bodies.is_salt:
         sublattices = [(first, np.flatnonzero(is_metal)), (second, np.flatnonzero(~is_metal))]
         bond = bodies.contacts[np.ix_(is_metal, ~is_metal)].mean()

@@ -52,17 +52,17 @@ def rattle(bodies: Bodies, positions: np.ndarray, rng: np.random.Generator) -> n
 
 def twist(bodies: Bodies, positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Turn a cap against the rest. On a slab, turn and slide all that lies above some height."""
-    centres, up = bodies.centres(positions), bodies.system.up
+    centres = bodies.centres(positions)
+    up = bodies.system.up
     axis = random_axis(rng) if up is None else up
     middle = centres.mean(0)
     heights = (centres - middle) @ axis
     if up is None:
-        level, shift = 0.5 * bodies.bond * rng.random(), 0.1 * bodies.bond * axis
+        level = 0.5 * bodies.bond * rng.random()
+        shift = 0.1 * bodies.bond * axis
     else:
-        level, shift = (
-            rng.uniform(2 * heights.min() - 1, heights.max()),
-            0.5 * bodies.bond * np.cross(up, random_axis(rng)),
-        )
+        level = rng.uniform(2 * heights.min() - 1, heights.max())
+        shift = 0.5 * bodies.bond * np.cross(up, random_axis(rng))
     cap = np.append(heights > level, False)[bodies.owners]
     twisted = positions.copy()
     twisted[cap] = (positions[cap] - middle) @ rotation(axis, rng.uniform(0, 2 * np.pi)) + middle + shift
@@ -86,7 +86,8 @@ def turn_bond(bodies: Bodies, positions: np.ndarray, rng: np.random.Generator) -
 
 def swap(bodies: Bodies, positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Exchange two loose atoms of different elements."""
-    loose, numbers = bodies.system.loose, bodies.system.numbers
+    loose = bodies.system.loose
+    numbers = bodies.system.numbers
     first = rng.choice(loose)
     second = rng.choice(loose[numbers[loose] != numbers[first]])
     swapped = positions.copy()

@@ -9,11 +9,13 @@ from funnel_bo.moves.rotations import rotation
 
 def reorient(bodies: Bodies, positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Turn a few molecules where they lie: freely, or about one of their bonds, which keeps a contact through it."""
-    molecules, turned = bodies.system.molecules, positions.copy()
+    molecules = bodies.system.molecules
+    turned = positions.copy()
     for index in rng.permutation(len(molecules))[: rng.geometric(0.4)]:
         molecule = molecules[index]
         own = positions[molecule.atoms]
-        origin, axis = own[bodies.system.radii[molecule.atoms].argmax()], random_axis(rng)
+        origin = own[bodies.system.radii[molecule.atoms].argmax()]
+        axis = random_axis(rng)
         if len(molecule.bonds) > 1 and rng.random() < 0.5:
             origin, end = own[molecule.bonds[rng.integers(len(molecule.bonds))]]
             axis = (end - origin) / np.linalg.norm(end - origin)

@@ -72,8 +72,10 @@ def _place(
     random: np.ndarray,
 ) -> None:
     """Give the atoms ``body`` the best of some random places on an anchor: most contacts, fewest overlaps."""
-    trial, direction = np.empty((len(body), 3)), np.empty(3)
-    best, attempt = -np.inf, 0
+    trial = np.empty((len(body), 3))
+    direction = np.empty(3)
+    best = -np.inf
+    attempt = 0
     while attempt < tries or (best < 0 and attempt < tries + 200):
         attempt += 1
         if len(body) > 1:
@@ -176,14 +178,16 @@ class Bodies:
 
     def put_back(self, positions: np.ndarray, lifted: np.ndarray, tries: int, rng: np.random.Generator) -> np.ndarray:
         """New positions, with the bodies ``lifted`` placed in that order. More tries pack them more closely."""
-        system, x = self.system, positions.copy()
+        system = self.system
+        x = positions.copy()
         is_placed = np.ones(len(x), bool)
         is_placed[system.n_support :] = ~np.isin(self.owners[system.n_support :], lifted)
         like_worth = self.like_worth(rng)
         spreading = rng.random() ** 3  # the chance of a place on the bare support
         random = stream(rng)
         for index in lifted:
-            body, shape = self.members[index], self.shapes[index].copy()
+            body = self.members[index]
+            shape = self.shapes[index].copy()
             placed = np.flatnonzero(is_placed)
             anchors = placed[system.n_support :]
             if system.n_support and (not len(anchors) or rng.random() < spreading):

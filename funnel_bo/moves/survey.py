@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from funnel_bo._support.compiled import helper, jit, squared_distance
+from funnel_bo._support.compiled import jit, root_of, squared_distance
 from funnel_bo.moves.sites import RANGE, atoms_near, pair_energy
 from funnel_bo.structure.cna import OTHER, environment, signature
 
@@ -59,14 +59,6 @@ def pair_model_energy(x: np.ndarray) -> tuple[float, int]:
     return energy, terms
 
 
-@helper
-def _root(parents: np.ndarray, i: int) -> int:
-    while parents[i] != i:
-        parents[i] = parents[parents[i]]
-        i = parents[i]
-    return i
-
-
 @jit
 def is_whole(x: np.ndarray, closest: float, farthest: float) -> bool:
     """Whether no two atoms are nearer than ``closest``, and links under ``farthest`` join them all."""
@@ -75,7 +67,7 @@ def is_whole(x: np.ndarray, closest: float, farthest: float) -> bool:
         for a in range(atoms_near(x, i, i, farthest, near)):
             if squared_distance(x, i, x, near[a]) < closest * closest:
                 return False
-            first, second = _root(parents, i), _root(parents, near[a])
+            first, second = root_of(parents, i), root_of(parents, near[a])
             parents[first] = second
             pieces -= first != second
     return pieces == 1

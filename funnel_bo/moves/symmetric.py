@@ -28,10 +28,13 @@ def _generated(*generators: np.ndarray) -> np.ndarray:
 @cache
 def _point_groups() -> tuple[list[np.ndarray], np.ndarray]:
     """The groups, as ``(order, 3, 3)`` matrices, and how often to try each."""
-    level, upright, half_turn = np.diag([1.0, 1, -1]), np.diag([1.0, -1, 1]), rotation(_X, np.pi)
+    level = np.diag([1.0, 1, -1])
+    upright = np.diag([1.0, -1, 1])
+    half_turn = rotation(_X, np.pi)
     groups = [(_generated(level), 4.0), (_generated(-np.eye(3)), 0.5)]
     for fold, share in ((2, 1.5), (3, 1.5), (4, 0.7), (5, 0.7), (6, 0.5)):
-        axis, improper = rotation(_Z, 2 * np.pi / fold), rotation(_Z, np.pi / fold) @ level
+        axis = rotation(_Z, 2 * np.pi / fold)
+        improper = rotation(_Z, np.pi / fold) @ level
         families = (
             ([axis], 1.0),
             ([axis, upright], 1.5),
@@ -57,9 +60,12 @@ def _point_groups() -> tuple[list[np.ndarray], np.ndarray]:
 @helper
 def _orbit(group: np.ndarray, orbit: np.ndarray, merged: float) -> int:
     """Slide ``orbit[0]`` onto the symmetry elements that it is near, then list its images. Returns their number."""
-    image, total = np.empty((1, 3)), np.empty(3)
+    image = np.empty((1, 3))
+    total = np.empty(3)
     for _ in range(6):
-        count, size, is_settled = 0, 1, True
+        count = 0
+        size = 1
+        is_settled = True
         total[:] = 0.0
         for matrix in group:
             for k in range(3):
@@ -103,10 +109,15 @@ def _fill(
     ``points`` are tried first, in order; each row is a position and a kind. Later orbits start from places that
     touch an atom, and the best of ``tries`` is kept. With a ``hollow`` radius, all lie on that sphere.
     """
-    orbit, kept, direction = np.empty((len(group) + 1, 3)), np.empty((len(group), 3)), np.empty(3)
+    orbit = np.empty((len(group) + 1, 3))
+    kept = np.empty((len(group), 3))
+    direction = np.empty(3)
     n = used = 0
     while n < len(x):
-        best, best_size, best_kind, fitting = -np.inf, 0, 0, 0
+        best = -np.inf
+        best_size = 0
+        best_kind = 0
+        fitting = 0
         for _ in range(len(points) + 20 * tries + 60):
             kind = int(uniform(random) * len(left))
             is_given = used < len(points)
@@ -143,7 +154,9 @@ def _fill(
                     break
                 score += (ratio < TOUCHING) * (like_worth if kinds[other] == kind else 1.0)
             if score > best:
-                best, best_size, best_kind = score, size, kind
+                best = score
+                best_size = size
+                best_kind = kind
                 for row in range(size):
                     for k in range(3):
                         kept[row, k] = orbit[row, k]
@@ -162,26 +175,29 @@ def _fill(
 
 
 def _build(bodies: Bodies, parent: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
-    system, n = bodies.system, len(bodies.system)
+    system = bodies.system
+    n = len(bodies.system)
     groups, shares = _point_groups()
     _, first, kinds = np.unique(system.numbers, return_index=True, return_inverse=True)
     contacts = bodies.contacts[np.ix_(first, first)]
     # An alloy's sites may have a symmetry that its ordering lacks.
     is_blind = len(first) > 1 and not bodies.is_salt and rng.random() < 0.4
     if is_blind:
-        kinds, contacts = np.zeros(n, np.int64), np.full((1, 1), bodies.bond)
+        kinds = np.zeros(n, np.int64)
+        contacts = np.full((1, 1), bodies.bond)
     like_worth = bodies.like_worth(rng) if len(contacts) > 1 else 1.0
     shape = rng.random() if parent is None else 1.0
     is_flat = shape < _FLAT_SHARE and n <= _FLAT_UP_TO
     hollow = 0.0
     if _FLAT_SHARE <= shape < _FLAT_SHARE + _HOLLOW_SHARE:
         hollow = bodies.bond * np.sqrt(n * rng.uniform(0.8, 1.3) / (4 * np.pi))
-    elif shape < 0.2 * _FLAT_SHARE and is_flat:
+    elif shape < 0.2 * _FLAT_SHARE and is_flat:  # a ring
         hollow = bodies.bond * n / (2 * np.pi) * rng.uniform(0.5, 1.0)
     for _ in range(6):
         group = groups[rng.choice(len(groups), p=shares)]
         points = np.empty((0, 4)) if parent is None else _core(parent, kinds, bodies.bond, rng)
-        x, placed_kinds = np.zeros((n, 3)), np.zeros(n, np.int64)
+        x = np.zeros((n, 3))
+        placed_kinds = np.zeros(n, np.int64)
         tries = int(rng.choice([1, 3, 10, 30]))
         count = _fill(
             x,
@@ -198,9 +214,11 @@ def _build(bodies: Bodies, parent: np.ndarray | None, rng: np.random.Generator) 
         )
         if count == n or (count >= n - max(1, n // 10) and rng.random() < 0.4):
             break
-    positions, missing = np.zeros((n, 3)), []
+    positions = np.zeros((n, 3))
+    missing = []
     for kind in range(len(contacts)):
-        atoms, sites = rng.permutation(np.flatnonzero(kinds == kind)), x[:count][placed_kinds[:count] == kind]
+        atoms = rng.permutation(np.flatnonzero(kinds == kind))
+        sites = x[:count][placed_kinds[:count] == kind]
         if is_blind:  # the smaller atoms go inside, as they most often do
             atoms = np.argsort(system.radii + 1e-6 * system.numbers * rng.choice([-1, 1]))
             sites = sites[np.argsort(np.linalg.norm(sites, axis=1) + 0.2 * bodies.bond * rng.normal(size=count))]

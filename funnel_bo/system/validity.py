@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from funnel_bo._support.compiled import helper, jit, squared_distance
+from funnel_bo._support.compiled import helper, jit, root_of, squared_distance
 from funnel_bo.system.elements import IS_METAL, IS_VOLATILE, contact_reach
 from funnel_bo.system.lattice import Lattice, lattice_of, separation
 from funnel_bo.system.support import upper_side
@@ -39,14 +39,6 @@ class _Rules(NamedTuple):
 
 
 @helper
-def _root(parents: np.ndarray, i: int) -> int:
-    while parents[i] != i:
-        parents[i] = parents[parents[i]]
-        i = parents[i]
-    return i
-
-
-@helper
 def _packing_flaw(rules: _Rules, x: np.ndarray) -> int:
     """Join the atoms that touch. Those of the support that are near their places are one piece already."""
     lattice, core, reach, movable, fixed = rules.lattice, rules.core, rules.reach, rules.movable, rules.fixed
@@ -63,7 +55,7 @@ def _packing_flaw(rules: _Rules, x: np.ndarray) -> int:
             if squared < (reach[i] + reach[j]) ** 2:
                 if squared < (core[i] + core[j]) ** 2:
                     return _COLLAPSED
-                parents[_root(parents, i)] = _root(parents, j)
+                parents[root_of(parents, i)] = root_of(parents, j)
     pieces = 0
     for i in range(len(x)):
         pieces += parents[i] == i

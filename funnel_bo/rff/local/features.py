@@ -73,6 +73,7 @@ class LocalFeatures:
         bands = np.searchsorted(np.cumsum([band.share for band in BANDS]), (np.arange(n_cosines) + 0.5) / n_cosines)
         phases = torch.from_numpy(rng.uniform(0, 2 * math.pi, (len(elements), n_cosines))).to(device)
         pair_cutoff = bond * (_PERIODIC_PAIR_REACH if is_periodic else _PAIR_REACH)
+        # The descriptors need no frequencies, so the phases stand in for them.
         blank = LocalFeatures(
             elements,
             radii[elements],

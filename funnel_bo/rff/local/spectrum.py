@@ -33,7 +33,8 @@ def _angular_basis() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         angle = np.pi * (3 - math.sqrt(5)) * np.arange(count)
         return np.column_stack([np.sqrt(1 - z * z) * np.cos(angle), np.sqrt(1 - z * z) * np.sin(angle), z])
 
-    directions, probes = spiral(_DIRECTIONS), spiral(60)
+    directions = spiral(_DIRECTIONS)
+    probes = spiral(60)
     harmonics = []
     for degree in range(DEGREES):
         values, vectors = np.linalg.eigh(np.polynomial.legendre.Legendre.basis(degree)(probes @ probes.T))
@@ -89,7 +90,8 @@ class Spectrum:
     def describe(self, layout: Layout, vectors: Tensor, inverse: Tensor) -> tuple[Tensor, PullBack, Tensor | None]:
         """``(width, n_centres, batch)`` descriptors; a function from slopes along them to slopes along the
         vectors to the near sites; and those sites. For one structure, the function takes a batch of slopes."""
-        rates, near = self.rates, self._near_sites(layout, inverse)
+        rates = self.rates
+        near = self._near_sites(layout, inverse)
         colours = None if self.colours is None else self.colours[:, None, None, None]
         if near is not None:
             rates = rates.expand_as(inverse).gather(-1, near)

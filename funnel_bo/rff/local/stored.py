@@ -15,7 +15,8 @@ FORMAT = storage.Format("LocalRFFModel")
 
 
 def to_tree(learner: Learner, units: ModelUnits) -> storage.Tree:
-    features, seen = learner.features, learner.observations
+    features = learner.features
+    seen = learner.observations
     tree = {
         "length_unit": units.length,
         "energy_unit": units.energy,

@@ -36,7 +36,8 @@ def reduced_system(system: System, units: ModelUnits) -> System:
 
 
 def draw_features(system: System, n_cosines: int, rng: np.random.Generator, device: torch.device) -> LocalFeatures:
-    bodies, examples = Bodies(system), []
+    bodies = Bodies(system)
+    examples = []
     for _ in range(_EXAMPLES):
         examples.append(system.template.copy())
         examples[-1].positions = shaken(system, general.assemble(bodies, rng), 0.05, rng)

@@ -46,21 +46,26 @@ class Chooser:
         energy, self._reference = record.learner.predict(record.arena.exact, record.arena.tensor(reference[None]))
         self.incumbent = record.ranked[0].landing if record.ranked else float(energy)
         self._forbidden = guards.forbidden_closeness(record.calls)
-        self._visited, self._failed = Sites(record.arena), Sites(record.arena)
+        self._visited = Sites(record.arena)
+        self._failed = Sites(record.arena)
         for basin in record.basins:
             (self._visited if basin.usable else self._failed).add(basin.calls[0].positions)
             if (lowest := basin.lowest) is not None and (basin.bottom is not None or len(basin.calls) > 1):
                 self._visited.add(lowest.positions if basin.bottom is None else basin.bottom)
 
     def judged(self, structures: list[np.ndarray]) -> Candidates:
-        arena, learner, settings = self.record.arena, self.record.learner, self.settings
+        arena = self.record.arena
+        learner = self.record.learner
+        settings = self.settings
         batch = arena.tensor(np.array(structures)).float()
-        means, stds = [], []
+        means = []
+        stds = []
         for part in batch.split(max(_PAIRS_AT_ONCE // arena.fast.layout.itself.numel(), 1)):
             energies, rows = learner.predict(arena.fast, part)
             means.append(energies.cpu().numpy())
             stds.append(settings.inflation * learner.fit.whiten(rows - self._reference).norm(dim=1).cpu().numpy())
-        mean, std = np.concatenate(means), np.concatenate(stds)
+        mean = np.concatenate(means)
+        std = np.concatenate(stds)
         trusted = np.minimum(std, self.trust)
         believed = np.where(std > trusted, np.maximum(mean, self.incumbent - trusted), mean)
         score = believed + settings.distrust * (std - trusted) - self.optimism * trusted
@@ -95,7 +100,8 @@ class Chooser:
         arena = self.record.arena
         landscape = arena.landscape(self.record.learner.fit.weights)
         relaxations = [landscape.relax(shaken(arena.system, each, 0.01, rng), 1e-3, 25) for each in structures]
-        kept, sites = [], Sites(arena)
+        kept = []
+        sites = Sites(arena)
         for positions, energy, _ in landscape.run(relaxations):
             if (
                 np.isfinite(energy)

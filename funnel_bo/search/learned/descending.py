@@ -44,7 +44,8 @@ def step_in(record: Record, basin: Basin, rng: np.random.Generator) -> Plan:
     positions, energy = bottom or (lowest.positions - 0.01 * lowest.gradient, np.nan)
     step = np.abs(positions - lowest.positions).max()
     if step > _CHECKING_STEP and (lowest.verdict is Verdict.DOUBTED or basin.bottom is None):
-        positions, energy = lowest.positions + (positions - lowest.positions) * (_CHECKING_STEP / step), np.nan
+        positions = lowest.positions + (positions - lowest.positions) * (_CHECKING_STEP / step)
+        energy = np.nan
     # The oracle would answer an exact repeat from its ledger, and a calculator from its cache.
     return Plan(shaken(record.arena.system, positions, 1e-6, rng), lowest.basin, energy)
 
@@ -61,7 +62,9 @@ def in_need_of_a_check(record: Record) -> Basin | None:
 
 def distinct_basins(record: Record, window: float, limit: int) -> list[Basin]:
     """The lowest, without those that lead to the same minimum as one that is further on."""
-    ranked, sites, kept = record.ranked, Sites(record.arena), []
+    ranked = record.ranked
+    sites = Sites(record.arena)
+    kept = []
     within = [basin for basin in ranked if basin.landing <= ranked[0].landing + window][: 3 * limit]
     for basin in sorted(within, key=lambda basin: (not basin.is_within(TIGHT), not basin.is_within(CONVERGED))):
         lowest = basin.lowest

@@ -12,6 +12,7 @@ from funnel_bo.search.protocol import Findings, Found
 _REACHED = 1e-3  # above an isomer's energy
 _GAIN = 0.02
 _RECENT = 10
+_SMALL_ERROR = 0.1
 _SAME_MINIMUM = 0.005
 
 
@@ -35,7 +36,9 @@ def _energy_errors(record: Record) -> list[float]:
 def patience(record: Record, settings: Settings) -> float:
     """Calls without a gain, after which more have seldom paid."""
     n_new = len(record.arena.system) - record.arena.system.n_support
-    return settings.patience + settings.patience_per_atom * n_new + 0.5 * last_gain(record)
+    # A model that cannot rank the isomers must try many more of them.
+    difficulty = float(np.clip(np.median(_energy_errors(record) or [0.0]) / _SMALL_ERROR, 1, 5))
+    return settings.patience + settings.patience_per_atom * n_new * difficulty + 0.5 * last_gain(record)
 
 
 def has_stopped_paying(record: Record, settings: Settings) -> bool:
@@ -43,7 +46,8 @@ def has_stopped_paying(record: Record, settings: Settings) -> bool:
 
 
 def _as_found(record: Record, call: Call, converged: bool) -> Found:
-    arena, sites = record.arena, Sites(record.arena)
+    arena = record.arena
+    sites = Sites(record.arena)
     sites.add(call.positions)
     twins = [
         basin

@@ -24,7 +24,8 @@ def typical_force(arena: Arena, call: Call) -> float:
 
 def closeness(arena: Arena, positions: np.ndarray) -> np.ndarray:
     """``(n_moving, n)`` distances over the sums of the radii; infinite within a molecule and for an atom itself."""
-    moving, owners = np.flatnonzero(~arena.system.fixed), arena.bodies.owners
+    moving = np.flatnonzero(~arena.system.fixed)
+    owners = arena.bodies.owners
     radii = arena.system.radii
     ratios = distances(arena.bodies.lattice, positions[moving], positions) / (radii[moving, None] + radii)
     ratios[(owners[moving, None] == owners) & (owners >= 0)] = np.inf
@@ -60,7 +61,8 @@ def _agreement(a: Call, b: Call) -> int:
     step = b.positions - a.positions
     if np.abs(step).max() > _SHORT_STEP:
         return 0
-    before, after = float((a.gradient * step).sum()), float((b.gradient * step).sum())
+    before = float((a.gradient * step).sum())
+    after = float((b.gradient * step).sum())
     return 1 if abs(b.energy - a.energy - (before + after) / 2) < 0.3 + 0.5 * abs(after - before) else -1
 
 

@@ -30,7 +30,8 @@ class Restraints:
 
     @staticmethod
     def of(system: System) -> "Restraints":
-        rows, limits = [], []
+        rows = []
+        limits = []
         for molecule in system.molecules:
             bonded = np.zeros((len(molecule.atoms),) * 2, int)
             bonded[tuple(molecule.bonds.T)] = 1
@@ -57,7 +58,9 @@ class Landscape(Potential):
     """
 
     def __init__(self, system: System, bound: BoundFeatures, weights: Tensor, correction: Correction | None) -> None:
-        self.system, self.bound, self.correction = system, bound, correction
+        self.system = system
+        self.bound = bound
+        self.correction = correction
         self.weights = bound.prepare(weights)
         self.moving = np.flatnonzero(~system.fixed)
         self.units = Units(max(2 * system.radii[self.moving].mean(), _SHORTEST_UNIT), _ENERGY_UNIT, 0.0, _STIFFNESS)
@@ -79,7 +82,8 @@ class Landscape(Potential):
         with torch.inference_mode():
             energy, gradient = self.bound.evaluate(self.weights, torch.from_numpy(positions).to(self.bound.phases))
         assert gradient is not None
-        energies, gradients = energy.cpu().numpy(), gradient.double().cpu().numpy()
+        energies = energy.cpu().numpy()
+        gradients = gradient.double().cpu().numpy()
         if self.correction is None:
             return energies, gradients
         more_energies, more_gradients = self.correction(positions)

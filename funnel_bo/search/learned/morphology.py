@@ -16,7 +16,8 @@ def morphology(bodies: Bodies, positions: np.ndarray) -> np.ndarray:
     ratios = distances(bodies.lattice, positions[new], positions) / bodies.contacts[new]
     bonds = 1 / (1 + np.exp(((ratios - _BONDED) / _EDGE).clip(-30, 30)))
     bonds[bodies.owners[new, None] == bodies.owners] = 0
-    coordination, total = bonds.sum(1), bonds.sum() + 1e-9
+    coordination = bonds.sum(1)
+    total = bonds.sum() + 1e-9
     centred = positions[new] - positions[new].mean(0)
     thickness, width, length = np.sqrt(np.linalg.eigvalsh(centred.T @ centred).clip(1e-12))
     mixed = (bonds * (system.numbers[new, None] != system.numbers)).sum() / total

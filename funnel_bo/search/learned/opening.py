@@ -22,7 +22,8 @@ def _packed(arena: Arena, positions: np.ndarray) -> np.ndarray:
 
 def _roomy(arena: Arena, positions: np.ndarray, squeeze: float) -> np.ndarray:
     """With bodies pushed apart until none is nearer than contact. A calculator may fail on anything less."""
-    bodies, numbers = arena.bodies, arena.system.numbers
+    bodies = arena.bodies
+    numbers = arena.system.numbers
     new = slice(arena.system.n_support, None)
     wanted = squeeze * bodies.contacts[new]
     if bodies.is_salt:
@@ -42,7 +43,8 @@ def _roomy(arena: Arena, positions: np.ndarray, squeeze: float) -> np.ndarray:
 
 def opening(arena: Arena, index: int, rng: np.random.Generator) -> Plan:
     """Compact, open or symmetric in turn, and shaken so that every force says something."""
-    system, bodies = arena.system, arena.bodies
+    system = arena.system
+    bodies = arena.bodies
     for _ in range(20):
         if index % 3 == 2 and len(system.loose) == len(system):
             built = symmetric.symmetric(bodies, rng)

@@ -75,12 +75,14 @@ class Record:
             self.basins += [Basin() for _ in range(call.basin + 1 - len(self.basins))]
             basin = self.basins[call.basin]
             basin.calls.append(call)
-            basin.bottom, basin.bottom_energy = None, np.inf
+            basin.bottom = None
+            basin.bottom_energy = np.inf
         self.calls += calls
         guards.judge(self.arena, self.calls, self.basins)
         for basin in self.basins:
             if any(call.verdict is Verdict.ABSURD for call in basin.calls):
-                basin.bottom, basin.bottom_energy = None, np.inf
+                basin.bottom = None
+                basin.bottom_energy = np.inf
         self._teach()
 
     def _teach(self) -> None:
@@ -95,7 +97,8 @@ class Record:
         self._taught = verdicts
 
     def _teach_one(self, call: Call, earlier: list[Call]) -> None:
-        arena, learner = self.arena, self.learner
+        arena = self.arena
+        learner = self.learner
         positions = arena.tensor(call.positions)
         if call.is_usable:
             trust = learner.observe_gradient(arena.exact, positions, arena.tensor(call.gradient))

@@ -57,7 +57,8 @@ def refit(record: Record, settings: Settings, count: int) -> None:
 
 
 def _walk(record: Record, memory: Memory, settings: Settings, count: int, rng: np.random.Generator) -> Walk:
-    arena, fit = record.arena, record.learner.fit
+    arena = record.arena
+    fit = record.learner.fit
     weights = fit.draw(arena.tensor(settings.heat * rng.normal(size=len(fit.scales))))
     walk = Walk(arena, arena.landscape(weights), _FORGETTING * memory.tally, settings.niche_share, rng)
     # Measured milliseconds of one evaluation. No clock is read, so that a seed gives one result.
@@ -97,7 +98,9 @@ def _rival_basins(record: Record, chooser: Chooser, candidates: Candidates, pick
     if not record.ranked:
         return []
     top, *others = record.ranked[:6]
-    gain, incumbent, score = _gain(record), chooser.incumbent, candidates.score[pick]
+    gain = _gain(record)
+    incumbent = chooser.incumbent
+    score = candidates.score[pick]
     may_be_higher = candidates.mean[pick] + 0.5 * candidates.std[pick] > incumbent
     is_worth_it = gain > chooser.settings.least_gain and may_be_higher and (gain < 0.3 or score > incumbent - gain / 2)
     rivals = [top] if is_worth_it and not top.is_stuck else []
@@ -111,7 +114,8 @@ def _rival_basins(record: Record, chooser: Chooser, candidates: Candidates, pick
 def plan_round(
     record: Record, memory: Memory, strategy: Strategy, count: int, rng: np.random.Generator
 ) -> tuple[list[Plan], Memory]:
-    arena, settings = record.arena, strategy.settings
+    arena = record.arena
+    settings = strategy.settings
     if not record.has_model:
         return [opening(arena, len(record.calls) + slot, rng) for slot in range(count)], memory
     refit(record, settings, count)
@@ -137,8 +141,11 @@ def _choose(
     rng: np.random.Generator,
 ) -> tuple[list[Plan], list[np.ndarray]]:
     """Fill the batch with scouts, steps down basins and new structures. Also returns what was passed over."""
-    arena, settings, plans = record.arena, strategy.settings, list(plans)
-    best, elites = record.best, walk.elites()
+    arena = record.arena
+    settings = strategy.settings
+    plans = list(plans)
+    best = record.best
+    elites = walk.elites()
     optimism = strategy.is_steered * settings.optimism * rng.exponential()
     chooser = Chooser(record, settings, optimism, (best or walk.minima[0]).positions)
     lowest = walk.minima[: _JUDGED + 10 * count]

@@ -43,7 +43,8 @@ def are_in_doubt(system: System, record: Record) -> bool:
         return False
     if not system.numbers.all():
         return True
-    arena, best = record.arena, record.best
+    arena = record.arena
+    best = record.best
     forces = [guards.typical_force(arena, call) for call in record.calls if np.isfinite(call.energy)]
     if len(forces) >= 2 and (max(forces) < _LEAST_FORCE or min(forces) > guards.LARGEST_FORCE):
         return True

@@ -95,7 +95,8 @@ class LearnedSearch:
 
     @property
     def prediction(self) -> tuple[float, float] | None:
-        unit, calls = self.record.arena.units.energy, self.record.calls
+        unit = self.record.arena.units.energy
+        calls = self.record.calls
         if not (calls and np.isfinite(calls[-1].predicted + calls[-1].energy)):
             return None
         return unit * calls[-1].predicted, unit * calls[-1].energy
@@ -111,11 +112,14 @@ class LearnedSearch:
 
     def _absorb(self, plans: list[Plan], answers: list[true_calls.Call]) -> None:
         record = self.record
-        units, calls, n_basins = record.arena.units, [], len(record.basins)
+        units = record.arena.units
+        calls = []
+        n_basins = len(record.basins)
         for plan, answer in zip(plans, answers, strict=True):
             basin = n_basins if plan.basin is None else plan.basin
             n_basins += plan.basin is None
-            energy, gradient = answer.energy / units.energy, np.nan_to_num(answer.gradient) / units.force
+            energy = answer.energy / units.energy
+            gradient = np.nan_to_num(answer.gradient) / units.force
             calls.append(record.new_call(plan, answer.number, energy, gradient, basin))
         record.add(calls)
 
@@ -187,7 +191,8 @@ class LearnedSearch:
         return np.random.default_rng([self.problem.options.seed, 1 + len(self.record.calls)])
 
     def _strategy(self) -> Strategy:
-        options, arena = self.problem.options, self.record.arena
+        options = self.problem.options
+        arena = self.record.arena
         if options.descriptor == "default":
             return Strategy(self.settings, options.policy, partial(morphology, arena.bodies))
 
@@ -216,7 +221,8 @@ class LearnedSearch:
         if arena.system.n_support or arena.system.molecules:
             positions = start.positions / arena.units.length
         else:
-            bond, closest = arena.bodies.bond, arena.system.radii.min() / arena.bodies.bond
+            bond = arena.bodies.bond
+            closest = arena.system.radii.min() / arena.bodies.bond
             positions = bond * reduced_start(start, bond * arena.units.length, closest, rng)
         return arena.centred(shaken(arena.system, positions, 0.002, rng))
 
@@ -226,7 +232,8 @@ class LearnedSearch:
             return "budget"
         if self.ends_itself and findings.has_stopped_paying(self.record, self.settings):
             return "stalled"
-        count, rng = int(min(self._batch_size(oracle), calls)), self._rng()
+        count = int(min(self._batch_size(oracle), calls))
+        rng = self._rng()
         plans = self._take_starts(count, calls, rng)
         if len(plans) < count:
             more, self._memory = plan_round(self.record, self._memory, self._strategy(), count - len(plans), rng)
@@ -257,7 +264,9 @@ class LearnedSearch:
             self._pay(oracle, plans)
 
     def _finishing_round(self, oracle: Oracle, n_isomers: int) -> list[Plan]:
-        record, left, rng = self.record, self._calls_left(oracle), self._rng()
+        record = self.record
+        left = self._calls_left(oracle)
+        rng = self._rng()
         if not record.ranked or left < 1:
             return []
         with _thinking():

@@ -11,7 +11,8 @@ from funnel_bo.search.learned.rounds import Memory
 
 
 def as_tree(record: Record, memory: Memory, pending: list[Plan]) -> dict[str, Any]:
-    calls, units = record.calls, record.arena.units
+    calls = record.calls
+    units = record.arena.units
     return {
         "length_unit": units.length,
         "energy_unit": units.energy,

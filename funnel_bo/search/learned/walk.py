@@ -73,7 +73,8 @@ class Walk:
         return list(lowest.values())
 
     def _walker(self, starts: list[np.ndarray]) -> Procedure[None]:
-        arena, rng = self.arena, self.rng
+        arena = self.arena
+        rng = self.rng
         first = starts[-1] if starts else None
         while starts:
             self._keep(*(yield from self.landscape.relax(starts.pop(), _TOLERANCE, _RESTART_STEPS)))
@@ -105,7 +106,8 @@ class Walk:
         self.relaxations += 1
         if not (np.isfinite(energy) and self.arena.is_valid(positions)):
             return False
-        found, minima = Found(self.arena, energy, positions), self.minima
+        found = Found(self.arena, energy, positions)
+        minima = self.minima
         low, high = (bisect.bisect(minima, energy + side * _SAME_ENERGY, key=_ENERGY) for side in (-1, 1))
         twin = next(filter(found.is_like, minima[low:high]), None)
         if twin is not None:
