@@ -6,7 +6,7 @@ DEVICE ?= cuda
 .PHONY: demo test lint gpu install clean
 
 demo: install
-	$(BIN)/funnel-bo search 75
+	$(BIN)/funnel-bo search Pt55 --potential emt --budget 40
 
 test: install
 	$(BIN)/pytest -q -n 2
