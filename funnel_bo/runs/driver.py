@@ -14,7 +14,6 @@ from funnel_bo._support import storage
 from funnel_bo.potentials.base import HostPotential, Potential
 from funnel_bo.potentials.calculator import CalculatorPotential
 from funnel_bo.relax.requests import is_compiled
-from funnel_bo.rff.local.features import MAX_ELEMENTS
 from funnel_bo.runs.opening import open_run
 from funnel_bo.runs.request import Limits, Request
 from funnel_bo.runs.result import Progress, SearchResult
@@ -42,7 +41,11 @@ def _should_learn(request: Request, problem: Problem, method: str | None) -> boo
         return True
     system, budget = problem.system, request.limits.budget
     is_costly = isinstance(problem.potential, CalculatorPotential) and (budget is None or budget < CHEAP_FROM)
-    return is_costly and (~system.fixed).sum() <= MAX_MOVING_ATOMS and len(set(system.numbers)) <= MAX_ELEMENTS
+    if not is_costly:
+        return False
+    from funnel_bo.rff.local.features import MAX_ELEMENTS  # a direct search need not load the energy models
+
+    return (~system.fixed).sum() <= MAX_MOVING_ATOMS and len(set(system.numbers)) <= MAX_ELEMENTS
 
 
 def choose_search(request: Request, problem: Problem, method: str | None) -> tuple[Search, Limits]:
