@@ -27,9 +27,9 @@ def trained(count=40, d=5, seed=0, **options):
     return model
 
 
-def kernel_matrix(a, b, length_scale=0.15, amplitude=20.0, metric="hellinger"):
+def kernel_matrix(a, b, length_scale=0.15, amplitude=20.0, metric="hellinger", power=0.5):
     if metric == "hellinger":
-        a, b = (np.sqrt(v / v.sum(-1, keepdims=True)) for v in (a, b))
+        a, b = ((v / v.sum(-1, keepdims=True)) ** power for v in (a, b))
     lengths = np.broadcast_to(length_scale, a.shape[1])
     return amplitude**2 * np.exp(-0.5 * sum(((a[:, None, k] - b[None, :, k]) / s) ** 2 for k, s in enumerate(lengths)))
 

@@ -104,13 +104,16 @@ class Conditioning:
 def jittered_cholesky(covariance: Tensor, diagonal: Tensor) -> Tensor:
     """The factor of ``covariance + diag(diagonal)``, with more on the diagonal if rounding demands it."""
 
+    # Rounding errs alike in every row, however small that row's own variance is.
+    largest = diagonal.amax(-1, keepdim=True)
+
     def attempt(growth: float) -> Any:
-        return torch.linalg.cholesky_ex(covariance + torch.diag_embed(growth * diagonal))
+        return torch.linalg.cholesky_ex(covariance + torch.diag_embed(diagonal + (growth - 1) * largest))
 
     if covariance.ndim > 2:  # asking which models failed would wait for the device
         lower, failed = attempt(1)
         return lower.where(failed[:, None, None] == 0, attempt(1e6).L)
-    for growth in (1, 1e2, 1e4, 1e6, 1e8):
+    for growth in (100.0**power for power in range(9)):
         lower, failed = attempt(growth)
         if not failed:
             return lower

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from funnel_bo._support.tensors import moved, standard_normal
+from funnel_bo.gp.hyperparameters import Hyperparameters
 from funnel_bo.gp.kernels import COORDINATE_SCALE, correlation, lifted
 from funnel_bo.gp.posterior import Posterior
 
@@ -42,13 +43,18 @@ def _site_normals(seed: int, n_sites: int, device: torch.device) -> Tensor:
     return standard_normal(np.random.default_rng([seed, 1]), (n_sites, N_PATHS), device)
 
 
+def _correlation_of(posterior: Posterior) -> object:
+    assert isinstance(posterior.hyperparameters, Hyperparameters)
+    return posterior.hyperparameters.correlation
+
+
 class Paths:
-    """`N_PATHS` paths of one model at ``(m, d)`` points, for as long as its length scale stays the same."""
+    """`N_PATHS` paths of one model at ``(m, d)`` points, for as long as its prior correlations stay the same."""
 
     def __init__(self, posterior: Posterior, points: Tensor, seed: int) -> None:
-        self.length_scale = posterior.hyperparameters.length_scale
+        self._correlation = _correlation_of(posterior)
         self._seed = seed
-        embedded = posterior.kernel.embed(points)
+        embedded = posterior.embed(points)
         self._origin = embedded.mean(0)
         self._coordinates = (embedded - self._origin) * posterior.scale
         self._lifted = lifted(self._coordinates)
@@ -56,6 +62,9 @@ class Paths:
         self._sites = points[:0]
         self._prior_at_sites = points.new_empty(0, N_PATHS)
         self._cross: Tensor | None = points.new_empty(0, len(points))  # the sites' correlations with the points
+
+    def suit(self, posterior: Posterior) -> bool:
+        return self._correlation == _correlation_of(posterior)
 
     def values(self, posterior: Posterior, numbers: list[int]) -> Tensor:
         """``(len(numbers), m)`` values of the paths with these numbers."""
@@ -82,7 +91,7 @@ class Paths:
         return values
 
     def _coordinates_of(self, posterior: Posterior, descriptors: Tensor) -> Tensor:
-        return (posterior.kernel.embed(descriptors) - self._origin) * posterior.scale
+        return (posterior.embed(descriptors) - self._origin) * posterior.scale
 
     def _features(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
         frequencies, phases, weights = _prior_draws(self._seed, coordinates.shape[-1], coordinates.device)

@@ -94,7 +94,7 @@ class Thompson:
             self._drawn_from, self._drawn = posterior, {}
         if needed <= self._drawn.keys():
             return
-        if self._paths is None or self._paths.length_scale != posterior.hyperparameters.length_scale:
+        if self._paths is None or not self._paths.suit(posterior):
             self._paths = Paths(posterior, moved(self._points, posterior.device), self._seed)
         numbers = sorted(needed.union(later) - self._drawn.keys())
         values = self._paths.values(posterior, numbers).cpu().numpy()

@@ -21,7 +21,7 @@ def draw_posterior(
     """The model is of ``sign`` times the quantity."""
     shown = (picks.explored[:3000], model.train_inputs[0].numpy(), picks.descriptors)
     mean, std = (part.numpy() for part in model.predict(shown[0]))
-    embedded = [model.snapshot().kernel.embed(torch.from_numpy(points)).numpy() for points in shown]
+    embedded = [model.snapshot().embed(torch.from_numpy(points)).numpy() for points in shown]
     # A second, empty axis lets a one-column descriptor be drawn the same way.
     embedded = [np.pad(points, ((0, 0), (0, int(len(names) == 1)))) for points in embedded]
     directions = np.linalg.eigh(np.cov(np.vstack(embedded[:2]).T))[1][:, :-3:-1]

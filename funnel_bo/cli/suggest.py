@@ -72,6 +72,8 @@ def suggest(
         seen.descriptors, sign * seen.energies, metric, "mean" if repeats == "mean" else "lowest", given
     )
     used = {name: getattr(model.hyperparameters, name) for name in given}
+    if model.power == 1:
+        used["power"] = model.power
     say(
         f"{len(model):,} morphologies; "
         + ", ".join(f"{name.replace('_', ' ')} {_numbers(value)}" for name, value in used.items())

@@ -331,6 +331,7 @@ class Coordinator:
                 "length_scale": settings.length_scale,
                 "amplitude": settings.amplitude,
                 "noise": settings.noise,
+                "power": settings.power,
                 "next_at_sites": float(schedule.next_sites[0]),
                 "next_at_changes": float(schedule.next_changes[0]),
             }
@@ -381,7 +382,7 @@ class Coordinator:
         landscape = self._landscape
         landscape.modelled = dict.fromkeys(state["modelled"].tolist())
         if fit := state["fit"]:
-            landscape.settings = Hyperparameters(fit["length_scale"], fit["amplitude"], fit["noise"], 0.0)
+            landscape.settings = Hyperparameters(fit["length_scale"], fit["amplitude"], fit["noise"], 0.0, fit["power"])
             next_sites, next_changes = np.array([[fit["next_at_sites"]], [fit["next_at_changes"]]])
             landscape.schedule = replace(landscape.schedule, next_sites=next_sites, next_changes=next_changes)
         for entry in state["pending"]:

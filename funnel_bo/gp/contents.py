@@ -9,6 +9,7 @@ import torch
 from funnel_bo._support.storage import Tree
 from funnel_bo._support.tensors import CPU
 from funnel_bo.gp.hyperparameters import NAMES, MemberHyperparameters
+from funnel_bo.gp.kernels import ROOTS
 from funnel_bo.gp.observations import TALLY, Observations
 from funnel_bo.gp.schedule import Schedule
 
@@ -38,9 +39,10 @@ class Contents:
             "energies": seen.energies.numpy(),  # (n_models, n); NaN where a model has fewer
             "tallies": tallies,  # each (n_models, n)
             "length_scale": settings.length_scale.numpy(),  # (n_models, d or 1)
-            "amplitude": settings.amplitude.numpy(),  # (n_models, 1), as are the next two
+            "amplitude": settings.amplitude.numpy(),  # (n_models, 1), as are the next three
             "noise": settings.noise.numpy(),
             "prior_mean": settings.prior_mean.numpy(),  # NaN: the mean of the energies
+            "power": settings.power.numpy(),
             "is_fitted": dict(zip(NAMES, self.schedule.free.T, strict=True)),  # each (n_models,), as are the rest
             "changes": self.schedule.changes,
             "next_fit_at_sites": self.schedule.next_sites,
@@ -59,7 +61,7 @@ class Contents:
         free = np.stack([tree["is_fitted"][name] for name in NAMES], -1)
         return Contents(
             Observations(descriptors, energies, tallies),
-            MemberHyperparameters(*tensors("length_scale", "amplitude", "noise", "prior_mean")),
+            MemberHyperparameters(*tensors("length_scale", "amplitude", "noise", "prior_mean", "power")),
             Schedule(free, tree["changes"], tree["next_fit_at_sites"], tree["next_fit_at_changes"]),
         )
 
@@ -76,6 +78,7 @@ def from_version_1(tree: Tree) -> Tree:
         "energies": energies,
         "tallies": None,
         **{name: np.full((len(energies), 1), value) for name, value in settings.items()},
+        "power": np.full((len(energies), 1), ROOTS),
         "is_fitted": dict.fromkeys(NAMES, np.zeros(len(energies), bool)),
         **dict.fromkeys(("changes", "next_fit_at_sites", "next_fit_at_changes"), np.zeros(len(energies))),
     }

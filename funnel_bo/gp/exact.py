@@ -17,7 +17,7 @@ from funnel_bo.gp.botorch_face import SnapshotGP
 from funnel_bo.gp.factor import padded
 from funnel_bo.gp.fitting import Method
 from funnel_bo.gp.hyperparameters import NAMES, Hyperparameters
-from funnel_bo.gp.kernels import KERNELS
+from funnel_bo.gp.kernels import KERNELS, ROOTS
 from funnel_bo.gp.modules import new_kernel, new_likelihood
 from funnel_bo.gp.observations import REPEATS, TALLY, Observations
 from funnel_bo.gp.posterior import Posterior
@@ -92,6 +92,7 @@ class GrowingGP(Surrogate, SnapshotGP):
         for (owner, name), logs in zip(self._raw, self._written, strict=True):
             data = owner[name].data
             data[...] = data.new_tensor(logs) if len(logs) > 1 else logs[0]
+        self.covar_module.base_kernel.power = settings.power
         self._settings = settings
         self._seen = self._fingerprint()
 
@@ -111,6 +112,9 @@ class GrowingGP(Surrogate, SnapshotGP):
                     changes[name] = [math.exp(power * log) for log in new] if new[1:] else math.exp(power * new[0])
             if changes:
                 self._settings = replace(self._settings, **changes)
+                if len(set(values[0])) == 1:  # one length scale always measures roots
+                    self._settings = replace(self._settings, power=ROOTS)
+                    self.covar_module.base_kernel.power = ROOTS
                 self._version += 1
             for name in changes:
                 self._schedule = self._schedule.with_free(name, False)
@@ -197,7 +201,7 @@ class GrowingGP(Surrogate, SnapshotGP):
                     return
             settings = self.hyperparameters
             if self._schedule.free[0, 0]:  # the width may change
-                settings = replace(settings, length_scale=Hyperparameters().length_scale)
+                settings = replace(settings, length_scale=Hyperparameters().length_scale, power=ROOTS)
             empty = self._posterior.rebuilt(seen.sliced(slice(0)), settings)
             if len(x):
                 self._check_width(x, empty)
@@ -218,6 +222,7 @@ class GrowingGP(Surrogate, SnapshotGP):
             if seen.tallies is None
             else seen.tallies.clone(),
             "fixed_prior_mean": contents.settings.prior_mean.reshape(()),
+            "power_of_shares": contents.settings.power.reshape(()),
             "fitting_schedule": seen.energies.new_tensor([float(counter) for counter in counters]),
             f"metric_{self.metric}": seen.energies.new_ones(()),
             f"repeats_{self.repeats}": seen.energies.new_ones(()),
@@ -243,6 +248,8 @@ class GrowingGP(Surrogate, SnapshotGP):
                         self._resize_length_scale(value.numel())
                     owner[name].data.copy_(value)
             self._read_parameters()
+            power = state_dict.pop(prefix + "power_of_shares", None)
+            self._configure(power=ROOTS if power is None else power.item())
             self._schedule = Schedule.start(1, ())
             if counters is not None:
                 row = counters.cpu().numpy()[None]
@@ -257,7 +264,7 @@ class GrowingGP(Surrogate, SnapshotGP):
         if not is_held or tallies is not None or held.tallies is not None:
             settings = self.hyperparameters
             if settings.n_lengths not in (1, descriptors.shape[-1]):
-                settings = replace(settings, length_scale=Hyperparameters().length_scale)
+                settings = replace(settings, length_scale=Hyperparameters().length_scale, power=ROOTS)
             self._publish(self._posterior.rebuilt(seen, settings))
 
     def load_state_dict(

@@ -1,7 +1,8 @@
 """Hyperparameters by marginal likelihood, with weak priors that follow the scales of the data."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from funnel_bo._support.tensors import member_groups
 from funnel_bo.gp import observations as columns
 from funnel_bo.gp.hyperparameters import LARGEST, NOISE_FLOOR, SMALLEST, MemberHyperparameters
-from funnel_bo.gp.kernels import DescriptorKernel
+from funnel_bo.gp.kernels import ROOTS, SHARES, DescriptorKernel
 from funnel_bo.gp.likelihood import Expansion, Likelihood, Objective
 from funnel_bo.gp.observations import Observations, single_tallies
 
@@ -54,8 +55,52 @@ def fitted_hyperparameters(
     n_models, n_sites, width = seen.descriptors.shape
     groups = member_groups(n_models, (n_sites + min(width, MAX_SEPARATE_LENGTHS)) ** 2, free.device)
     parts = [_fit(kernel, seen.members(g), prior_mean[g], current.members(g), free[g], method) for g in groups]
-    length_scale, amplitude, noise = (torch.cat(column) for column in zip(*parts, strict=True))
-    return MemberHyperparameters(length_scale, amplitude, noise, current.prior_mean)
+    length_scale, amplitude, noise, power = (torch.cat(column) for column in zip(*parts, strict=True))
+    return MemberHyperparameters(length_scale, amplitude, noise, current.prior_mean, power)
+
+
+@dataclass(frozen=True)
+class _Sites:
+    """The sites in one embedding."""
+
+    points: Tensor  # (n_models, n, d); centred, and in units of ``unit``
+    unit: Tensor  # (n_models, 1 or d); the typical distance, or the length scale where that is given
+    own_units: Tensor  # (n_models, d); logs of each dimension's spread over that of the average one
+
+    @staticmethod
+    def of(
+        kernel: type[DescriptorKernel], seen: Observations, current: MemberHyperparameters, free: Tensor
+    ) -> "_Sites":
+        live = seen.energies.isfinite().unsqueeze(-1)
+        count = live.sum(-2).clamp_min(1)
+        embedded = kernel.embed(seen.descriptors, current.power).where(live, 0.0)
+        points = (embedded - (embedded.sum(-2) / count).unsqueeze(-2)) * live
+        variances = points.square().sum(-2) / count
+        typical = (2 * variances.sum(-1, keepdim=True)).sqrt()
+        unit = torch.where(free[:, :1], typical, current.length_scale)
+        varies = (variances.sqrt() > 1e-12 * embedded.abs().amax(-2)) & (not kernel.is_of_shares)
+        ratios = variances / variances.mean(-1, keepdim=True)
+        return _Sites(points / unit.unsqueeze(-2), unit, 0.5 * ratios.where(varies, 1.0).log())
+
+
+def _standardised(seen: Observations, prior_mean: Tensor) -> tuple[Likelihood, Tensor, Tensor]:
+    """The likelihood at the raw descriptors, and ``(n_models, 1)``: its energy unit, and whether the data gave it."""
+    live = seen.energies.isfinite()
+    count = live.sum(-1, keepdim=True).clamp_min(1)
+    residuals = (seen.energies - prior_mean).where(live, 0.0)
+    tallies = single_tallies(residuals) if seen.tallies is None else seen.tallies
+    tallies = tallies.where(live.unsqueeze(-1), single_tallies(residuals))
+    counts = tallies[..., columns.COUNT]
+    deviations = tallies[..., columns.SQUARES] - tallies[..., columns.SUM].square() / counts.clamp_min(1)
+    scatter = deviations.clamp_min(0).sum(-1, keepdim=True)
+    repeats = (counts - 1).clamp_min(0).sum(-1, keepdim=True)
+    spread = (residuals.square().sum(-1, keepdim=True) / count + scatter / (count + repeats)).sqrt()
+    largest = seen.energies.nan_to_num(0.0).abs().amax(-1, keepdim=True)
+    has_scale = (spread > 1e-14 * largest) & (spread > SMALLEST) & (spread < LARGEST)
+    spread = spread.where(has_scale, 1.0)
+    precisions = tallies[..., columns.PRECISION] * spread.square()
+    data = (residuals / spread, live.double(), counts, precisions, repeats, scatter / spread.square())
+    return Likelihood(seen.descriptors, *data), spread, has_scale
 
 
 def _fit(
@@ -65,61 +110,32 @@ def _fit(
     current: MemberHyperparameters,
     free: Tensor,
     method: Method,
-) -> tuple[Tensor, Tensor, Tensor]:
-    live = seen.energies.isfinite()
+) -> tuple[Tensor, ...]:
+    """The length scales, amplitude, noise and power."""
+    likelihood, spread, has_scale = _standardised(seen, prior_mean)
+    live = likelihood.live.bool()
     count = live.sum(-1, keepdim=True).clamp_min(1)
-    embedded = kernel.embed(seen.descriptors).where(live.unsqueeze(-1), 0.0)
-    points = (embedded - embedded.sum(-2, keepdim=True) / count.unsqueeze(-1)) * live.unsqueeze(-1)
-    variances = points.square().sum(-2) / count
-    typical = (2 * variances.sum(-1, keepdim=True)).sqrt()
-    residuals = (seen.energies - prior_mean).where(live, 0.0)
-    tallies = single_tallies(residuals) if seen.tallies is None else seen.tallies
-    tallies = tallies.where(live.unsqueeze(-1), single_tallies(residuals))
-    counts, precisions = tallies[..., columns.COUNT], tallies[..., columns.PRECISION]
-    deviations = tallies[..., columns.SQUARES] - tallies[..., columns.SUM].square() / counts.clamp_min(1)
-    scatter = deviations.clamp_min(0).sum(-1, keepdim=True)
-    repeats = (counts - 1).clamp_min(0).sum(-1, keepdim=True)
-    spread = (residuals.square().sum(-1, keepdim=True) / count + scatter / (count + repeats)).sqrt()
-
-    largest = seen.energies.nan_to_num(0.0).abs().amax(-1, keepdim=True)
-    has_scale = (spread > 1e-14 * largest) & (spread > SMALLEST) & (spread < LARGEST)
     free = free & has_scale
     free[:, :1] &= count > 1
-    spread = spread.where(has_scale, 1.0)
-    units = torch.where(free[:, :1], typical, current.length_scale)
-    likelihood = Likelihood(
-        points / units.unsqueeze(-2),
-        residuals / spread,
-        live.double(),
-        counts,
-        precisions * spread.square(),
-        repeats,
-        scatter / spread.square(),
-    )
     held = torch.cat([torch.ones_like(spread), current.amplitude / spread, current.noise / spread], -1).log()
-    logs = _most_probable(likelihood, held, free, _own_units(kernel, variances, embedded), method)
 
-    lengths, amplitude, noise = logs.exp().split([logs.shape[-1] - 2, 1, 1], -1)
-    noise = noise.hypot(NOISE_FLOOR * amplitude) * spread
+    def sites_at(power: float) -> _Sites:
+        return _Sites.of(kernel, seen, replace(current, power=current.power.where(~free[:, :1], power)), free)
+
+    powers = (ROOTS, SHARES) if kernel.is_of_shares else (ROOTS,)
+    best = _most_probable(likelihood, sites_at, powers, held, free, method)
+    lengths, amplitude, noise = best.logs.exp().split([best.logs.shape[-1] - 2, 1, 1], -1)
+    noise = noise.hypot(NOISE_FLOOR * amplitude)
     # Where every energy came with its noise, a further one is expected to have as much.
-    is_all_known = ~(live & (counts > 0)).any(-1, keepdim=True)
-    known = (precisions.reciprocal().where(live, 0.0).sum(-1, keepdim=True) / count).sqrt()
-    fitted = (lengths * units, amplitude * spread, known.where(is_all_known, noise))
+    is_all_known = ~(live & (likelihood.counts > 0)).any(-1, keepdim=True)
+    known = (likelihood.precisions.reciprocal().where(live, 0.0).sum(-1, keepdim=True) / count).sqrt()
+    fitted = (lengths * best.unit, amplitude * spread, known.where(is_all_known, noise) * spread)
     before = (current.length_scale, current.amplitude, current.noise)
-    lengths, amplitude, noise = (
+    scales = (
         new.clamp(SMALLEST, LARGEST).where(moves, old)
         for new, old, moves in zip(fitted, before, free.split(1, -1), strict=True)
     )
-    return lengths, amplitude, noise
-
-
-def _own_units(kernel: type[DescriptorKernel], variances: Tensor, embedded: Tensor) -> Tensor:
-    """``(n_models, d)`` logs of each dimension's spread over that of the average one."""
-    if kernel.has_one_unit:
-        return torch.zeros_like(variances)
-    ratios = variances / variances.mean(-1, keepdim=True)
-    varies = variances.sqrt() > 1e-12 * embedded.abs().amax(-2)
-    return 0.5 * ratios.where(varies, 1.0).log()
+    return *scales, best.power.where(free[:, :1], current.power)
 
 
 def _objective(likelihood: Likelihood, lengths: Tensor, length_width: float, free: Tensor, weight: float) -> Objective:
@@ -138,22 +154,57 @@ def _shared_minimum(objective: Objective, held: Tensor, free: Tensor, may_wait: 
     return objective.minimise(starts.take_along_dim(lowest, 0)[0], _SHARED_STEPS, may_wait)
 
 
-def _most_probable(likelihood: Likelihood, held: Tensor, free: Tensor, own_units: Tensor, method: Method) -> Tensor:
-    """The logs under one length scale or under one for each dimension, whichever has the greater evidence."""
-    centre = torch.full_like(held[:, :1], math.log(_SHARED_LENGTH[0]))
+@dataclass(frozen=True)
+class _Candidate:
+    logs: Tensor  # (n_models, k + 2)
+    unit: Tensor  # of the length scales
+    power: Tensor  # (n_models, 1)
+    minus_log_evidence: Tensor
+
+    def or_better(self, other: "_Candidate", may_change: Tensor) -> "_Candidate":
+        """``other`` has a length scale for each dimension."""
+        is_better = may_change & (other.minus_log_evidence < self.minus_log_evidence)
+        own = replace(self, logs=_widened(self.logs, other.logs.shape[-1] - 2))
+        pairs = zip(vars(other).values(), vars(own).values(), strict=True)
+        return _Candidate(*(new.where(is_better, old) for new, old in pairs))
+
+
+def _widened(logs: Tensor, width: int) -> Tensor:
+    return torch.cat([logs[:, :-2].expand(-1, width), logs[:, -2:]], -1)
+
+
+def _most_probable(
+    data: Likelihood,
+    sites_at: Callable[[float], _Sites],
+    powers: tuple[float, ...],
+    held: Tensor,
+    free: Tensor,
+    method: Method,
+) -> _Candidate:
+    """One length scale, or one for each dimension at one of the powers: whichever has the greatest evidence."""
+    sites = sites_at(ROOTS)
+    likelihood = replace(data, points=sites.points)
+    ones = torch.ones_like(held[:, :1])
+    centre = ones * math.log(_SHARED_LENGTH[0])
     shared = _objective(likelihood, centre, _SHARED_LENGTH[1], free, 1.0)
     one = _shared_minimum(shared, held, free, method.may_wait)
+    best = _Candidate(one.logs, sites.unit, ones * ROOTS, shared.minus_log_evidence(one))
     if method.plain:
         bare = _objective(likelihood, centre, _SHARED_LENGTH[1], free, 1e-2)
-        return bare.minimise(one.logs, _OWN_STEPS, method.may_wait).logs
-    width = own_units.shape[-1]
+        return replace(best, logs=bare.minimise(one.logs, _OWN_STEPS, method.may_wait).logs)
+    width = sites.points.shape[-1]
     if not 1 < width <= MAX_SEPARATE_LENGTHS or (method.may_wait and not free[:, 0].any()):
-        return one.logs
+        return best
 
-    separate = _objective(likelihood, own_units + math.log(_OWN_LENGTH[0]), _OWN_LENGTH[1], free, 1.0)
-    widened = torch.cat([one.logs[:, :1].expand(-1, width), one.logs[:, 1:]], -1)
     rest = held.new_tensor([1.0, _OWN_START[1]]).log().expand(len(held), -1)
-    start = torch.cat([own_units + math.log(_OWN_START[0]), rest], -1).where(separate.free.bool(), widened)
-    many = separate.minimise(start, _OWN_STEPS, method.may_wait)
-    is_better = free[:, :1] & (separate.minus_log_evidence(many) < shared.minus_log_evidence(one))
-    return many.logs.where(is_better, widened)
+    for power in powers:
+        sites = sites if power == ROOTS else sites_at(power)
+        centres = sites.own_units + math.log(_OWN_LENGTH[0])
+        separate = _objective(replace(data, points=sites.points), centres, _OWN_LENGTH[1], free, 1.0)
+        start = torch.cat([sites.own_units + math.log(_OWN_START[0]), rest], -1)
+        many = separate.minimise(
+            start.where(separate.free.bool(), _widened(one.logs, width)), _OWN_STEPS, method.may_wait
+        )
+        rival = _Candidate(many.logs, sites.unit, ones * power, separate.minus_log_evidence(many))
+        best = best.or_better(rival, free[:, :1])
+    return best

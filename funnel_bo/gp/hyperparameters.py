@@ -10,6 +10,7 @@ from torch import Tensor
 
 from funnel_bo._support import checks
 from funnel_bo._support.tensors import as_array
+from funnel_bo.gp.kernels import ROOTS
 
 NAMES = ("length_scale", "amplitude", "noise")
 # The least noise, as a share of the amplitude. Its square stays well above the kernel's rounding error.
@@ -47,6 +48,7 @@ class Hyperparameters:
     amplitude: float = 20.0
     noise: float = 0.01
     prior_mean: float | None = None  # None: the mean of the stored energies
+    power: float = ROOTS  # of the shares, whose differences the length scales measure
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "length_scale", _checked_length_scale(self.length_scale))
@@ -58,6 +60,11 @@ class Hyperparameters:
     @property
     def n_lengths(self) -> int:
         return len(self.length_scale) if isinstance(self.length_scale, tuple) else 1
+
+    @property
+    def correlation(self) -> tuple[float | tuple[float, ...], float]:
+        """All that the prior correlations depend on."""
+        return self.length_scale, self.power
 
     @property
     def noise_var(self) -> float:
@@ -90,6 +97,7 @@ class Hyperparameters:
             self.amplitude,
             self.noise,
             math.nan if self.prior_mean is None else self.prior_mean,
+            self.power,
         )
         columns = (torch.tensor(value, dtype=torch.float64, device=device).reshape(1, -1) for value in values)
         return MemberHyperparameters(*(column.expand(n_models, -1) for column in columns))
@@ -103,6 +111,7 @@ class MemberHyperparameters:
     amplitude: Tensor  # (n_models, 1), as are the rest
     noise: Tensor
     prior_mean: Tensor  # NaN: the mean of the stored energies
+    power: Tensor
 
     @property
     def n_lengths(self) -> int:
@@ -137,9 +146,9 @@ class MemberHyperparameters:
         return MemberHyperparameters(**{name: old[name].index_copy(0, index, new[name]) for name in old})
 
     def of_member(self, index: int) -> Hyperparameters:
-        *lengths, amplitude, noise, mean = torch.cat([column[index] for column in vars(self).values()]).tolist()
+        *lengths, amplitude, noise, mean, power = torch.cat([column[index] for column in vars(self).values()]).tolist()
         length_scale = tuple(lengths) if len(set(lengths)) > 1 else lengths[0]
-        return Hyperparameters(length_scale, amplitude, noise, None if math.isnan(mean) else mean)
+        return Hyperparameters(length_scale, amplitude, noise, None if math.isnan(mean) else mean, power)
 
     def shared_if_equal(self) -> "AnyHyperparameters":
         table = torch.cat(list(vars(self).values()), -1).nan_to_num(math.inf)

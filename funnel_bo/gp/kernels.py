@@ -20,6 +20,9 @@ WIDE_SQUARED_RADIUS = 2e3
 _MOST_PAIRS = 2**30  # in one call: CUDA's cdist fails at 2^31
 # A share this far below zero is rounding (float32's included), not a negative count.
 _ROUNDING = 1e-6
+# The powers of the shares that `HellingerKernel` can compare. Only a fit chooses the second.
+ROOTS = 0.5
+SHARES = 1.0
 _FACE_SLOPE = 10.0  # of the square root's secant from 0 to a share of 1%
 
 
@@ -62,7 +65,8 @@ class DescriptorKernel(CountsEdits, Kernel):
 
     has_lengthscale = True
     metric: ClassVar[str]
-    has_one_unit: ClassVar[bool] = False  # whether the embedding's dimensions can be compared as they are
+    is_of_shares: ClassVar[bool] = False  # then the embedding has a power, and its dimensions have one unit
+    power = ROOTS
 
     @staticmethod
     def normalise(descriptors: Tensor) -> Tensor:
@@ -70,7 +74,8 @@ class DescriptorKernel(CountsEdits, Kernel):
         return descriptors
 
     @staticmethod
-    def embed(descriptors: Tensor) -> Tensor:
+    def embed(descriptors: Tensor, power: float | Tensor = ROOTS) -> Tensor:
+        """``power`` is one number, or ``(n_models, 1)`` for a batch."""
         return descriptors
 
     @staticmethod
@@ -83,16 +88,16 @@ class DescriptorKernel(CountsEdits, Kernel):
         """Raise on the first refused row. This reads values, so it waits for the device."""
 
     @classmethod
-    def paired(cls, x1: Tensor, x2: Tensor, length_scale: Tensor | float) -> Tensor:
+    def paired(cls, x1: Tensor, x2: Tensor, length_scale: Tensor | float, power: float | Tensor) -> Tensor:
         """The kernel between each row of ``x1`` and the matching row of ``x2``."""
-        return torch.exp(-0.5 * ((cls.embed(x1) - cls.embed(x2)) / length_scale).square().sum(-1))
+        return torch.exp(-0.5 * ((cls.embed(x1, power) - cls.embed(x2, power)) / length_scale).square().sum(-1))
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         if params.get("last_dim_is_batch"):
             raise ValueError(f"{type(self).__name__} does not support last_dim_is_batch")
         if diag:
-            return self.paired(x1, x2, self.lengthscale)
-        a, b = (self.embed(x) * (COORDINATE_SCALE / self.lengthscale) for x in (x1, x2))
+            return self.paired(x1, x2, self.lengthscale, self.power)
+        a, b = (self.embed(x, self.power) * (COORDINATE_SCALE / self.lengthscale) for x in (x1, x2))
         origin = b.detach().nanmean(-2, keepdim=True).nan_to_num()
         a, b = a - origin, b - origin
         wide = b.is_cpu and bool((b.square().sum(-1) > WIDE_SQUARED_RADIUS).any())
@@ -106,10 +111,13 @@ class EuclideanKernel(DescriptorKernel):
 
 
 class HellingerKernel(DescriptorKernel):
-    """k = exp(-H^2 / l^2), H^2 = sum((sqrt p - sqrt q)^2) / 2, on descriptors normalised to sum 1."""
+    """k = exp(-H^2 / l^2), H^2 = sum((sqrt p - sqrt q)^2) / 2, on descriptors normalised to sum 1.
+
+    With a power of 1, the shares take the place of their roots.
+    """
 
     metric = "hellinger"
-    has_one_unit = True
+    is_of_shares = True
 
     @staticmethod
     def normalise(descriptors: Tensor) -> Tensor:
@@ -118,14 +126,20 @@ class HellingerKernel(DescriptorKernel):
         return counts / counts.sum(-1, keepdim=True)
 
     @staticmethod
-    def embed(descriptors: Tensor) -> Tensor:
-        roots = HellingerKernel.normalise(descriptors).sqrt()
+    def embed(descriptors: Tensor, power: float | Tensor = ROOTS) -> Tensor:
+        shares = HellingerKernel.normalise(descriptors)
+        if isinstance(power, Tensor):
+            power = power.unsqueeze(-1)
+            embedded = shares.sqrt().where(power == ROOTS, shares)
+        else:
+            embedded = shares.sqrt() if power == ROOTS else shares
         if not descriptors.requires_grad:
-            return roots
-        # On a face the true slope is infinite and the clamp's is zero, which would trap an optimiser there.
+            return embedded
+        # On a face a root's slope is infinite and the clamp's is zero, which would trap an optimiser there.
         # This term is zero in value and gives a finite slope of the right sign.
         fixed = descriptors.detach()
-        return roots + (descriptors - fixed) * (fixed <= 0) * _FACE_SLOPE / fixed.sum(-1, True).clamp_min(1e-12)
+        slope = 1 + (power == ROOTS) * (_FACE_SLOPE - 1)
+        return embedded + (descriptors - fixed) * (fixed <= 0) * slope / fixed.sum(-1, True).clamp_min(1e-12)
 
     @staticmethod
     def refused(descriptors: Tensor) -> Tensor:
@@ -157,7 +171,7 @@ class _ScaledEmbedding(TensorTransform):
         self.kernel = kernel
 
     def forward(self, values: Tensor) -> Tensor:
-        return self.kernel.embed(values) / self.kernel.lengthscale
+        return self.kernel.embed(values, self.kernel.power) / self.kernel.lengthscale
 
 
 @GenKernelFeatures.register(DescriptorKernel)

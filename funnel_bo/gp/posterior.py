@@ -119,7 +119,7 @@ class Posterior:
 
     def _started(self, descriptors: Tensor, usable: Tensor) -> "Posterior":
         """No sites yet, and the origin amid these rows."""
-        embedded = self.kernel.embed(descriptors).where(usable.unsqueeze(-1), 0.0)
+        embedded = self.embed(descriptors).where(usable.unsqueeze(-1), 0.0)
         origin = embedded.flatten(0, -2).sum(0) / usable.sum().clamp_min(1)
         return replace(self.cleared(descriptors.shape[-1]), origin=origin, wide=False)
 
@@ -268,7 +268,7 @@ class Posterior:
     def with_hyperparameters(self, new: AnyHyperparameters) -> "Posterior":
         old = self.hyperparameters
         if isinstance(old, Hyperparameters) and isinstance(new, Hyperparameters):
-            is_same_matrix = (old.length_scale, old.noise_share) == (new.length_scale, new.noise_share)
+            is_same_matrix = old.correlation == new.correlation and old.noise_share == new.noise_share
             if is_same_matrix and (self.tallies is None or old.amplitude == new.amplitude):
                 return replace(self, hyperparameters=new).reweighted()
         return self.rebuilt(self.observations(), new)
@@ -301,8 +301,11 @@ class Posterior:
 
     # Queries
 
+    def embed(self, descriptors: Tensor) -> Tensor:
+        return self.kernel.embed(descriptors, self.hyperparameters.power)
+
     def coordinates(self, descriptors: Tensor) -> Tensor:
-        embedded = self.kernel.embed(descriptors)
+        embedded = self.embed(descriptors)
         return (embedded - self.origin if self.width else embedded) * self.scale
 
     def project(self, descriptors: Tensor) -> Projection:

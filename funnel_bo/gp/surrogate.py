@@ -16,7 +16,7 @@ from funnel_bo.gp.compression import FunnelCompression, choose_pivots
 from funnel_bo.gp.contents import Contents
 from funnel_bo.gp.fitting import Method, fitted_hyperparameters, spread_out
 from funnel_bo.gp.hyperparameters import NAMES, AnyHyperparameters, Hyperparameters
-from funnel_bo.gp.kernels import KERNELS
+from funnel_bo.gp.kernels import KERNELS, ROOTS
 from funnel_bo.gp.observations import REPEATS, Observations
 from funnel_bo.gp.posterior import MAX_OBSERVATIONS, Posterior, too_many_observations
 from funnel_bo.gp.schedule import Schedule, sites_to_fit
@@ -86,6 +86,12 @@ class Surrogate:
         return self._posterior.kernel.metric
 
     @property
+    def power(self) -> Any:
+        """0.5 while the Hellinger kernel compares the roots of the shares; 1 where a fit chose the shares."""
+        power = self.hyperparameters.power
+        return power[:, 0].clone() if isinstance(power, Tensor) else power
+
+    @property
     def device(self) -> torch.device:
         return self._posterior.device
 
@@ -120,12 +126,21 @@ class Surrogate:
     def _set(self, name: str, value: Any) -> None:
         with self._lock, bookkeeping():
             if value is not None:
-                self._configure(**{name: value})
+                self._configure(**{name: value}, **self._implied_by(name, value))
                 self._schedule = self._schedule.with_free(name, False)
                 return
             posterior = self.snapshot()
             self._schedule = self._schedule.with_free(name, True).restarted()
             self._publish(self._kept_fitted(posterior, posterior.cleared()))
+
+    def _implied_by(self, name: str, value: Any) -> dict[str, float]:
+        """A given length scale measures roots, unless it only holds the fitted one where it is."""
+        if name != "length_scale":
+            return {}
+        present = self.hyperparameters
+        given = self._changed(present, {name: value}, self.device)
+        old, new = (torch.as_tensor(each.length_scale, dtype=torch.float64) for each in (present, given))
+        return {} if torch.equal(old, new) else {"power": ROOTS}
 
     def _configure(self, **changes: Any) -> None:
         with self._lock:

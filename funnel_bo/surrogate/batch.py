@@ -163,7 +163,8 @@ class FunnelModelBatch(Scoring):
                 getattr(defaults, name).where(mark, getattr(old.settings, name))
                 for name, mark in zip(NAMES, free, strict=True)
             )
-            settings = replace(old.settings, **dict(zip(NAMES, columns, strict=True)))
+            power = defaults.power.where(free[0], old.settings.power)
+            settings = replace(old.settings, **dict(zip(NAMES, columns, strict=True)), power=power)
             self._replace(index, Contents(old.seen.sliced(slice(0)), settings, old.schedule.restarted()))
 
     def _replace(self, index: np.ndarray, new: Contents) -> None:

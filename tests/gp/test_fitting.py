@@ -72,6 +72,55 @@ def test_one_length_scale_stays_one_where_the_data_ask_for_no_more():
     assert isinstance(model.length_scale, float) and model.length_scale == pytest.approx(0.3, rel=0.2)
 
 
+def bowl(x):
+    return 10 * ((x[..., :2] - 0.3) ** 2).sum(-1)
+
+
+def test_the_evidence_chooses_between_shares_and_their_roots():
+    x, queries = compositions(40), compositions(200, seed=1)
+    truths = np.stack([bowl(x), np.sin(4 * np.sqrt(x[:, 0])) + np.sqrt(x[:, 1])])
+    models = FunnelModelBatch(2)
+    models.observe(np.stack([x, x]), truths)
+    assert models.power.tolist() == [1.0, 0.5]
+    for member, energies in enumerate(truths):
+        model = models[member]
+        assert_matches_dense(model, x, energies, queries)
+        torch.testing.assert_close(models.predict(queries)[0][member], model.predict(queries)[0], rtol=0, atol=1e-6)
+        points = torch.from_numpy(x[:5])
+        torch.testing.assert_close(model.covar_module(points).to_dense()[0], model.similarity(points[0], points))
+    models.reset(0)
+    assert models.power.tolist() == [0.5, 0.5]
+
+
+def test_a_coordinator_keeps_its_power_in_its_state():
+    x, coordinator = compositions(40), Coordinator()
+    for row in x:
+        coordinator.tell(row, bowl(row))
+    expected = coordinator.predict(compositions(9, seed=1))
+    assert coordinator.state()["fit"]["power"] == 1
+    restored = Coordinator.from_state(coordinator.state())
+    torch.testing.assert_close(restored.predict(compositions(9, seed=1)), expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("route", ["setter", "gpytorch", "batch"])
+def test_a_given_length_scale_measures_roots_unless_it_is_the_fitted_one(route):
+    x, model = compositions(40), FunnelModel()
+    model.observe(x, bowl(x))
+    model.length_scale = model.length_scale
+    assert model.power == 1
+    if route == "gpytorch":
+        model.covar_module.base_kernel.lengthscale = 0.3
+    elif route == "setter":
+        model.length_scale = 0.3
+    else:
+        models = FunnelModelBatch(2)
+        models[0] = model
+        models.length_scale = 0.3
+        model = models[0]
+    assert model.power == 0.5
+    assert_matches_dense(model, x, bowl(x), compositions(9, seed=1))
+
+
 def test_columns_in_any_units_give_the_same_fit():
     x, units, means = np.random.default_rng(0).random((90, 4)), np.array([1e3, 1e-3, 1.0, 50.0]), []
     for scaled in (x, x * units + 7):

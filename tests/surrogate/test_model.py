@@ -107,7 +107,7 @@ def test_no_stale_cache_after_any_change():
     for change in changes:
         change()
         assert_matches_dense(model, x, landscape(x), queries)
-    assert astuple(model.hyperparameters) == pytest.approx((0.25, 3, 0.5, -390))
+    assert astuple(model.hyperparameters) == pytest.approx((0.25, 3, 0.5, -390, 0.5))
     other = trained(7, d=3)
     other.predict([1, 1, 1])
     other.load_state_dict(model.state_dict())
