@@ -1,6 +1,7 @@
 """Imports point one way, as docs/architecture.md says."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -56,6 +57,18 @@ def test_imports_point_one_way(part):
     names = list(imports_of(part))
     assert {name[1] for name in names if name[0] == "funnel_bo"} <= MAY_IMPORT[part] | SHARED | {part}
     assert not {name[0] for name in names if part not in ONLY_IN.get(name[0], {part})}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    files = {".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts): file for file in PACKAGE.rglob("*.py")}
+    graph = {module: set() for module in files}
+    for module, file in files.items():
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                graph[module] |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)} & files.keys()
+    # BoTorch calls FunnelModel with a batch of data and expects a batch of models, whose members are FunnelModels.
+    graph["funnel_bo.surrogate.model"].remove("funnel_bo.surrogate.batch")
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(files)
 
 
 @pytest.mark.parametrize(

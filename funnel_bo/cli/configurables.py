@@ -11,7 +11,7 @@ from ase import Atoms
 
 from funnel_bo import potentials, search
 from funnel_bo._support import checks
-from funnel_bo.cli.fit import LABEL_OPTIONS
+from funnel_bo.cli.label_options import LABEL_OPTIONS
 from funnel_bo.rff.choice import EnergyModel, compare, fit_model
 from funnel_bo.rff.labels import read_labels
 from funnel_bo.rff.labels.files import read_frames

@@ -1,6 +1,5 @@
 """funnel-bo fit"""
 
-import re
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -9,24 +8,11 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from funnel_bo.cli.gin_options import BindingsOption, configured, split_gin_files, without_none
+from funnel_bo.cli.label_options import LABEL_OPTIONS, as_flags
 from funnel_bo.cli.output import JsonFlag, check_outputs, print_json, print_table, printable, progress_bar, say
 
-LABEL_OPTIONS = ("energy_key", "forces_key", "energy_unit", "forces_unit", "length_unit", "gradients", "check_forces")
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 200
 _MOST_CALLS = 2_000  # of a run's ledger; successive calls of a relaxation differ little
-
-
-def _as_flags(message: str) -> str:
-    """The reader names Python's arguments, such as energy_key="E"; here they are --energy-key E."""
-
-    def flag(match: re.Match[str]) -> str:
-        name, value = match[1].replace("_", "-"), match[2]
-        if value in (None, "True", "False"):
-            return f"--no-{name}" if value == "False" else f"--{name}"
-        return f"--{name} {value[1:-1]}"
-
-    names = "|".join(f"{name}(?==)" if name == "gradients" else name for name in LABEL_OPTIONS)
-    return re.sub(rf'\b({names})\b(?:=(True|False|"[^"]*"))?', flag, message)
 
 
 def _read(source: Any, label_options: dict[str, Any]) -> Any:
@@ -43,7 +29,7 @@ def _read(source: Any, label_options: dict[str, Any]) -> Any:
         return read_labels(frames, skip_unlabelled=True, **label_options)
     except ValueError as error:
         name = source if isinstance(source, Path) else "fit_energy_model.frames"
-        raise ValueError(f"{name}: {_as_flags(str(error))}") from error
+        raise ValueError(f"{name}: {as_flags(str(error))}") from error
 
 
 def _split(frames: list[Any], seed: int) -> tuple[list[Any], list[Any]]:

@@ -39,6 +39,11 @@ def print_json(record: dict[str, Any]) -> None:
     print(json.dumps(record, allow_nan=False))
 
 
+def print_facts(facts: dict[str, object]) -> None:
+    """A line for each that is not empty."""
+    print("\n".join(f"{name:9} {printable(text)}" for name, text in facts.items() if text))
+
+
 def print_table(names: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     lines = [[printable(cell) for cell in row] for row in (names, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from funnel_bo.cli.output import JsonFlag, print_json, print_table, printable, progress_bar, working
+from funnel_bo.cli.output import JsonFlag, print_facts, print_json, print_table, progress_bar, working
 from funnel_bo.cli.potentials import ParamOption, PotentialOption, potential_for
 from funnel_bo.cli.running import (
     CallTimeoutOption,
@@ -42,7 +42,7 @@ def _print_points(result: "ScanResult", out: Path) -> None:
         "cost": f"{result.evaluations:,} calls, {result.seconds:.1f} s",
         "saved": out,
     }
-    print("\n".join(f"{name:9} {printable(text)}" for name, text in lines.items()))
+    print_facts(lines)
 
 
 def scan(

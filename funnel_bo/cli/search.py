@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from funnel_bo._support.policies import SEARCH_POLICIES
 from funnel_bo.cli.gin_options import BindingsOption, configured, split_gin_files, without_none
-from funnel_bo.cli.output import JsonFlag, print_json, printable, progress_bar, say, working
+from funnel_bo.cli.output import JsonFlag, print_facts, print_json, progress_bar, say, working
 from funnel_bo.cli.potentials import ParamOption, PotentialOption, potential_for
 from funnel_bo.cli.running import (
     CallTimeoutOption,
@@ -112,7 +112,7 @@ def _print_summary(result: "SearchResult", saved: Path | None) -> None:
         "stopped": _ENDINGS.get(result.stopped_by, result.stopped_by),
         "saved": saved,
     }
-    print("\n".join(f"{name:9} {printable(text)}" for name, text in lines.items() if text))
+    print_facts(lines)
 
 
 def search(

@@ -20,6 +20,9 @@ class Archive:
         self.estimates = array("d")
         self.has_estimates = False
         self.lowest: int | None = None
+        self.version = 0  # rises with each landing that is new or lower
+        self.urgent_version = 0  # the latest that no decision may overlook
+        self.dropped = 0  # landings that were not finite
         self._by_projection: list[tuple[float, int]] = []
 
     def record(self, key: np.ndarray, landing: Landing) -> tuple[int, bool]:
@@ -54,6 +57,15 @@ class Archive:
         self.has_estimates = self.has_estimates or self.estimates[index] != 0
         if self.lowest is None or (self.energies[index], index) < (self.energies[self.lowest], self.lowest):
             self.lowest = index
+
+    @property
+    def best(self) -> Landing | None:
+        return None if self.lowest is None else self.landings[self.lowest]
+
+    def count_change(self, index: int) -> None:
+        self.version += 1
+        if index == self.lowest:
+            self.urgent_version = self.version
 
     def descriptors(self, indices: list[int]) -> np.ndarray:
         return np.array([self.landings[index].descriptor for index in indices])

@@ -13,15 +13,13 @@ from funnel_bo._support import checks, storage
 from funnel_bo._support.candidates import Candidates
 from funnel_bo._support.policies import POLICIES
 from funnel_bo._support.tensors import Device, as_array, resolve_device
-from funnel_bo.acquisition.assignment import Assignment, Trend
 from funnel_bo.acquisition.greedy import MAX_BATCH
 from funnel_bo.acquisition.minima import MAX_SAMPLES
 from funnel_bo.acquisition.table import Table, check_hashable
-from funnel_bo.acquisition.thompson import Thompson
 from funnel_bo.coordination import stored
 from funnel_bo.coordination.archive import Archive
-from funnel_bo.coordination.freshness import Freshness
 from funnel_bo.coordination.landscape import Landscape
+from funnel_bo.coordination.picker import Picker
 from funnel_bo.coordination.records import Landing, Ticket, ticket_id
 from funnel_bo.coordination.tickets import Receipts, TicketBook
 from funnel_bo.gp.hyperparameters import Hyperparameters
@@ -33,8 +31,6 @@ from funnel_bo.surrogate.scoring import max_expected_improvement_at_data
 
 # In units of the energies' spread, until there is one to fit.
 _UNFITTED = Hyperparameters(length_scale=0.1, amplitude=1.0, noise=0.6, prior_mean=0.0)
-# Thompson sampling may overlook one landing for this many pending tickets, whose results it lacks anyway.
-_PENDING_PER_OVERLOOKED = 32
 
 
 class Coordinator:
@@ -76,11 +72,7 @@ class Coordinator:
         self._receipts = Receipts()
         n_lengths = self._landscape.settings.n_lengths
         self._width: int | None = n_lengths if n_lengths > 1 else None
-        self._version = 0
-        self._dropped = 0
-        self._urgent_version = 0  # the latest that no decision may overlook
-        self._verdict: tuple[tuple[Any, ...], Assignment] | None = None
-        self._sampler: tuple[Thompson, Freshness] | None = None
+        self._picker = Picker(self._landscape, self._archive, self._tickets, self._seed)
 
     def __len__(self) -> int:
         """The number of distinct morphologies told."""
@@ -93,12 +85,12 @@ class Coordinator:
     @property
     def version(self) -> int:
         """Rises whenever a landing changes what the GP will say."""
-        return self._version
+        return self._archive.version
 
     @property
     def dropped(self) -> int:
         """How many landings were not finite."""
-        return self._dropped
+        return self._archive.dropped
 
     @property
     def landings(self) -> list[Landing]:
@@ -108,8 +100,7 @@ class Coordinator:
     @property
     def best(self) -> Landing | None:
         with self._lock:
-            lowest = self._archive.lowest
-            return None if lowest is None else self._archive.landings[lowest]
+            return self._archive.best
 
     @property
     def pending(self) -> list[Ticket]:
@@ -148,15 +139,13 @@ class Coordinator:
                 if not self._receipts.is_new(name, point, energy):
                     return False
             if not usable:
-                self._dropped += 1
+                self._archive.dropped += 1
                 return False
             self._width = len(point)
             index, changed = self._archive.record(self._normalised(point), Landing(point, energy, payload, 1, estimate))
             if changed:
                 self._landscape.modelled.setdefault(index)
-                self._version += 1
-                if index == self._archive.lowest:
-                    self._urgent_version = self._version
+                self._archive.count_change(index)
             return changed
 
     def cancel(self, ticket: Any) -> bool:
@@ -188,20 +177,13 @@ class Coordinator:
         if q == 0 or len(table) == 0:
             return []
         with self._lock:
-            is_known = self._sampler is not None and self._sampler[0].table is table
-            self.check(table.descriptors[:1] if is_known else table.descriptors)
+            self.check(table.descriptors[:1] if self._picker.knows(table) else table.descriptors)
             estimates = self._checked_estimates(estimates, len(table))
             book = self._tickets
             book.expire()
             if (q := table.room(q, cap, book.taken)) == 0:
                 return []
-            if policy == "thompson":
-                rows = self._sample(table, q, cap, estimates)
-            elif policy == "uniform":
-                rows = table.sample(q, cap, book.taken, np.random.default_rng([self._seed, book.issued]))
-            else:
-                assignment, pending = self._assignment(table, estimates, policy, n_minima)
-                rows = assignment.pick(table, q, cap, pending, book.taken).tolist()
+            rows = self._picker.rows(table, q, policy, cap, n_minima, estimates)
             # Sources are checked now, so that neither counting them nor a later save() can fail.
             sources = storage.plain_copy("source ids", [table.sources[row] for row in rows])
             check_hashable(sources)
@@ -209,17 +191,13 @@ class Coordinator:
             tickets = [Ticket(*fields) for fields in columns]
             self._width = table.descriptors.shape[1]
             book.open(tickets)
-            if policy == "thompson" and self._sampler:
-                for ticket, row in zip(tickets, rows, strict=True):
-                    self._sampler[1].opened(ticket.id, row)
-            else:
-                self._forget_sampler()
+            self._picker.opened(tickets, rows)
             return tickets
 
     def reopen(self, tickets: list[Ticket], issued_at: float) -> None:
         """Make tickets pending that were handed out after the state that this coordinator was restored from."""
         with self._lock:
-            self._forget_sampler()
+            self._picker.forget_table()
             self._tickets.open(tickets, issued_at)
             self._width = len(tickets[0].descriptor) if tickets else self._width
 
@@ -262,135 +240,23 @@ class Coordinator:
         return self._kernel.normalise(torch.from_numpy(descriptors)).numpy()
 
     def _posterior(self) -> Posterior:
-        return self._landscape.catch_up(self._archive, self._version)
-
-    def _forget_sampler(self) -> None:
-        self._sampler = self._tickets.on_close = None
-
-    def _sample(self, table: Table, q: int, cap: int | None, estimates: np.ndarray | None) -> list[int]:
-        book, landscape = self._tickets, self._landscape
-        slack = len(book.pending) // _PENDING_PER_OVERLOOKED
-        if landscape.version < max(self._version - slack, self._urgent_version):
-            self._posterior()
-        if self._sampler is None or not self._sampler[0].table.has_rows_of(table):
-            sampler = Thompson(table, landscape.posterior, self._seed)
-            self._sampler = sampler, Freshness(sampler, book.pending)
-            book.on_close = self._sampler[1].closed
-        sampler, freshness = self._sampler
-        sampler.table = table
-        # A morphology that has been seen is fresh again when an estimate tells this candidate apart.
-        used = freshness.used(self._archive if estimates is None else None)
-        trend = None if estimates is None else self._trend(estimates, 0).at_points.numpy()
-        serials = range(book.issued, book.issued + q)
-        return sampler.pick(landscape.posterior, serials, len(book.pending), used, cap, book.taken, trend, ahead=slack)
-
-    def _assignment(
-        self, table: Table, estimates: np.ndarray | None, policy: str, n_minima: int
-    ) -> tuple[Assignment, list[int]]:
-        """The scored table and where the pending work is in it, reused until either of them or the GP moves."""
-        tickets = self._tickets.pending.values()
-        rows = {row.tobytes(): index for index, row in enumerate(table.descriptors)} if tickets else {}
-        outside: list[tuple[float, ...]] = []
-        pending = []
-        for ticket in tickets:
-            key = np.array(ticket.descriptor).tobytes()
-            if key not in rows:
-                rows[key] = len(table) + len(outside)
-                outside.append(ticket.descriptor)
-            pending.append(rows[key])
-        points = np.vstack([table.descriptors, *outside])
-        question = (
-            self._version,
-            policy,
-            n_minima,
-            points.tobytes(),
-            None if estimates is None else estimates.tobytes(),
-        )
-        if self._verdict is None or self._verdict[0] != question:
-            posterior, seed = self._posterior(), [self._seed, self._version]
-            trend = None if estimates is None else self._trend(estimates, len(outside))
-            self._verdict = question, Assignment(posterior, torch.from_numpy(points), policy, n_minima, seed, trend)
-        return self._verdict[1], pending
-
-    def _trend(self, estimates: np.ndarray, n_pending: int) -> Trend:
-        """In the model's units. Pending work outside the table has no estimate, and is given the worst."""
-        padded, best = np.pad(estimates, (0, n_pending), "maximum") if n_pending else estimates, self.best
-        if best is None:
-            return Trend(torch.from_numpy((padded - padded.min()) / (padded.std() or 1.0)), None)
-        centre, scale = self._landscape.centre, self._landscape.scale
-        return Trend(torch.from_numpy(padded / scale), (best.energy - centre) / scale)
+        return self._landscape.catch_up(self._archive)
 
     def state(self) -> dict[str, Any]:
         """Everything, as JSON values and arrays, for a caller who keeps it inside a checkpoint of their own."""
         with self._lock:
-            landings, landscape, book = self._archive.landings, self._landscape, self._tickets
-            self._urgent_version = self._version  # as it will be for the copy
-            settings, schedule = landscape.settings, landscape.schedule
-            is_length_fitted, _, is_noise_fitted = schedule.free[0]
-            fit = {
-                "length_scale": settings.length_scale,
-                "amplitude": settings.amplitude,
-                "noise": settings.noise,
-                "power": settings.power,
-                "next_at_sites": float(schedule.next_sites[0]),
-                "next_at_changes": float(schedule.next_changes[0]),
-            }
-            return {
-                "format_version": stored.FORMAT.version,
-                "settings": {
-                    "length_scale": None if is_length_fitted else settings.length_scale,
-                    "noise": None if is_noise_fitted else settings.noise,
-                    "metric": self._kernel.metric,
-                    "energy_cap": landscape.energy_cap,
-                    "max_model_size": landscape.max_size,
-                    "ticket_lifetime": book.lifetime,
-                    "seed": self._seed,
-                },
-                "fit": fit if landscape.is_fitted else None,
-                "descriptors": np.array([landing.descriptor for landing in landings]),
-                "energies": np.array(self._archive.energies),
-                "visits": np.array([landing.visits for landing in landings]),
-                "estimates": np.array(self._archive.estimates),
-                "payloads": [landing.payload for landing in landings],
-                "modelled": np.array(list(landscape.modelled), dtype=np.int64),
-                "pending": [
-                    {
-                        "id": number,
-                        "source": each.source,
-                        "descriptor": each.descriptor,
-                        "issued_at": book.issued_at[number],
-                    }
-                    for number, each in book.pending.items()
-                ],
-                "receipts": np.array(list(self._receipts.digests), dtype=np.int64),
-                "issued": book.issued,
-                "version": self._version,
-                "dropped": self._dropped,
-                "width": self._width,
-            }
+            self._archive.urgent_version = self._archive.version  # as it will be for the copy
+            return stored.as_tree(
+                self._landscape, self._archive, self._tickets, self._receipts, self._seed, self._width
+            )
 
     @classmethod
     def from_state(cls, state: dict[str, Any], device: Device | None = None) -> Self:
         """From what `state` returned, in this version or an earlier one."""
         state = stored.upgraded(state)
         self = cls(**state["settings"], device=device)
-        descriptors = np.array(state["descriptors"], np.float64)
-        energies, visits, estimates = (state[name].tolist() for name in ("energies", "visits", "estimates"))
-        keys = self._normalised(descriptors) if len(descriptors) else descriptors
-        for key, *fields in zip(keys, descriptors, energies, state["payloads"], visits, estimates, strict=True):
-            self._archive.append(key, Landing(*fields))
-        landscape = self._landscape
-        landscape.modelled = dict.fromkeys(state["modelled"].tolist())
-        if fit := state["fit"]:
-            landscape.settings = Hyperparameters(fit["length_scale"], fit["amplitude"], fit["noise"], 0.0, fit["power"])
-            next_sites, next_changes = np.array([[fit["next_at_sites"]], [fit["next_at_changes"]]])
-            landscape.schedule = replace(landscape.schedule, next_sites=next_sites, next_changes=next_changes)
-        for entry in state["pending"]:
-            self._tickets.open([Ticket(entry["id"], entry["source"], tuple(entry["descriptor"]))], entry["issued_at"])
-        self._tickets.issued = state["issued"]
+        stored.fill(self._landscape, self._archive, self._tickets, state)
         self._receipts = Receipts(state["receipts"].tolist())
-        self._version = self._urgent_version = state["version"]
-        self._dropped = state["dropped"]
         self._width = state["width"]
         return self
 

@@ -13,32 +13,11 @@ from funnel_bo.gp.fitting import Method, fitted_hyperparameters, spread_out
 from funnel_bo.gp.hyperparameters import Hyperparameters
 from funnel_bo.gp.kernels import DescriptorKernel
 from funnel_bo.gp.observations import Observations
+from funnel_bo.gp.outliers import cap_below_failures, typical_cap
 from funnel_bo.gp.posterior import Posterior
 from funnel_bo.gp.schedule import Schedule, sites_to_fit
 
-# With given hyperparameters and no given cap, energies are capped at this many median gaps above the best.
-_MEDIAN_GAPS = 4.0
-# With fitted ones, only those beyond a break: where one gap above the best is this many times the one before.
-_BREAK = 4.0
-_FEWEST_BELOW_A_BREAK = 3
-
-
-def _gaps(energies: np.ndarray) -> np.ndarray:
-    best = energies.min()
-    return np.sort(energies[energies > best]) - best
-
-
-def typical_cap(energies: np.ndarray) -> float:
-    gaps = _gaps(energies)
-    return _MEDIAN_GAPS * gaps[(len(gaps) - 1) // 2] if len(gaps) else 0.0
-
-
-def cap_below_failures(energies: np.ndarray) -> float:
-    """A fit would take a tight cap for a feature of the landscape, so this one spares any unbroken tail."""
-    gaps = _gaps(energies)
-    upper = gaps[max((len(gaps) - 1) // 2, _FEWEST_BELOW_A_BREAK - 1) :]
-    breaks = np.flatnonzero(upper[1:] > _BREAK * upper[:-1])
-    return upper[breaks[0]] if len(breaks) else np.inf
+_FAILURE_JUMP = 4.0
 
 
 class Landscape:
@@ -69,13 +48,13 @@ class Landscape:
     def is_fitted(self) -> bool:
         return bool(self.schedule.free.any())
 
-    def catch_up(self, archive: Archive, version: int) -> Posterior:
+    def catch_up(self, archive: Archive) -> Posterior:
         """Fold in the landings since the last call, as one block."""
-        if self.version == version:
+        if self.version == archive.version:
             return self.posterior
         with bookkeeping():
             targets = self._targets(archive)
-            self._keep_fitted(archive, targets, version)
+            self._keep_fitted(archive, targets)
             waiting = list(self.modelled)
             kept: list[int] = []
             while waiting:  # in portions, so that a long backlog is never factorised whole
@@ -87,12 +66,15 @@ class Landscape:
                     if not waiting:
                         self._show(archive, kept, targets)
         self.modelled = dict.fromkeys(kept)
-        self.version = version
+        self.version = archive.version
         return self.posterior
+
+    def _default_cap(self, energies: np.ndarray) -> float:
+        return cap_below_failures(energies, _FAILURE_JUMP) if self.is_fitted else typical_cap(energies)
 
     def _targets(self, archive: Archive) -> np.ndarray:
         energies = np.array(archive.energies)
-        cap = self.energy_cap or (cap_below_failures if self.is_fitted else typical_cap)(energies)
+        cap = self.energy_cap or self._default_cap(energies)
         energies = np.minimum(energies, energies.min() + cap) - np.array(archive.estimates)
         self.centre = float(energies.mean())
         self.scale = float(energies.std()) or 1.0
@@ -102,12 +84,12 @@ class Landscape:
         arrays = (archive.descriptors(indices), targets[indices])
         return Observations(*(moved(torch.from_numpy(array), self.posterior.device) for array in arrays))
 
-    def _keep_fitted(self, archive: Archive, targets: np.ndarray, version: int) -> None:
+    def _keep_fitted(self, archive: Archive, targets: np.ndarray) -> None:
         """From an even sample of the archive: the model's own sites favour low energies."""
         if not self.is_fitted:
             return
         sites, width, device = np.array([len(targets)]), len(archive.keys[0]), self.posterior.device
-        self.schedule = replace(self.schedule, changes=np.array([float(version)]))
+        self.schedule = replace(self.schedule, changes=np.array([float(archive.version)]))
         due = self.schedule.due(sites)
         if not (due.any() and targets.any()):
             return

@@ -57,6 +57,7 @@ class Contents:
         tallies = None
         if tree["tallies"] is not None:
             tallies = torch.from_numpy(np.stack([tree["tallies"][name] for name in TALLY], -1))
+        tree = {"power": np.full_like(tree["noise"], ROOTS), **tree}  # a file without it compares roots
         descriptors, energies = tensors("descriptors", "energies")
         free = np.stack([tree["is_fitted"][name] for name in NAMES], -1)
         return Contents(
@@ -78,7 +79,6 @@ def from_version_1(tree: Tree) -> Tree:
         "energies": energies,
         "tallies": None,
         **{name: np.full((len(energies), 1), value) for name, value in settings.items()},
-        "power": np.full((len(energies), 1), ROOTS),
         "is_fitted": dict.fromkeys(NAMES, np.zeros(len(energies), bool)),
         **dict.fromkeys(("changes", "next_fit_at_sites", "next_fit_at_changes"), np.zeros(len(energies))),
     }

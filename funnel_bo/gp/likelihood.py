@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from funnel_bo._support.marginal import Marginal
 from funnel_bo.gp.hyperparameters import NOISE_FLOOR
 from funnel_bo.gp.kernels import COORDINATE_SCALE, correlation, lifted
 
@@ -62,29 +63,28 @@ class Likelihood:
         lower.masked_fill_(failed.bool()[:, None, None], 0.0).diagonal(dim1=-2, dim2=-1).add_(failed.bool()[:, None])
         return scaled, shares * self.live, matrix, lower, failed.bool().unsqueeze(-1)
 
-    def _value(self, logs: Tensor, whitened: Tensor, lower: Tensor, failed: Tensor) -> Tensor:
+    def _marginal(self, logs: Tensor, lower: Tensor) -> Marginal:
+        return Marginal(lower, self.residuals * torch.exp(-logs[:, -2:-1]))
+
+    def _value(self, logs: Tensor, marginal: Marginal, failed: Tensor) -> Tensor:
         log_amplitude, log_noise = logs[:, -2:].split(1, -1)
-        per_site = 0.5 * whitened.square() + lower.diagonal(dim1=-2, dim2=-1).log() + self.live * log_amplitude
+        between_sites = marginal.minus_log().unsqueeze(-1) + self.live.sum(-1, keepdim=True) * log_amplitude
         within_sites = self.repeats * log_noise + 0.5 * self.scatter * torch.exp(-2 * log_noise)
-        return (per_site.sum(-1, keepdim=True) + within_sites).nan_to_num(math.inf).masked_fill(failed, math.inf)
+        return (between_sites + within_sites).nan_to_num(math.inf).masked_fill(failed, math.inf)
 
     def value(self, logs: Tensor) -> Tensor:
-        """Minus the log likelihood, up to a constant (Rasmussen and Williams 2006, eq. 5.8)."""
+        """Minus the log likelihood, up to a constant."""
         *_, lower, failed = self._factorised(logs)
-        residuals = self.residuals * torch.exp(-logs[:, -2:-1])
-        whitened = torch.linalg.solve_triangular(lower, residuals.unsqueeze(-1), upper=False).squeeze(-1)
-        return self._value(logs, whitened, lower, failed)
+        return self._value(logs, self._marginal(logs, lower), failed)
 
     def expansion(self, logs: Tensor) -> Expansion:
         """With K' for a derivative of K and a = K^-1 y, the gradient is (tr(K^-1 K') - a^T K' a) / 2. The
         curvature is the average information (K'a)^T K^-1 (K'a) / 2, which costs only O(n^2) for each parameter."""
         x, shares, matrix, lower, failed = self._factorised(logs)
         residuals = (self.residuals * torch.exp(-logs[:, -2:-1])).unsqueeze(-1)
-        identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
-        root = torch.linalg.solve_triangular(lower, identity, upper=False)
-        inverse = root.mT @ root
-        whitened = root @ residuals
-        alpha = root.mT @ whitened
+        marginal = self._marginal(logs, lower)
+        inverse = marginal.inverse()
+        alpha = marginal.alpha
         inverse_diagonal = inverse.diagonal(dim1=-2, dim2=-1).clone()
 
         # For a length scale, K' is K times (x_i - x_j)^2, whose three terms are each a matrix product.
@@ -108,12 +108,12 @@ class Likelihood:
 
         moves = torch.cat([by_length, by_amplitude, by_noise], -1)
         gradient = 0.5 * (torch.cat([length_traces, amplitude_trace, noise_trace], -1) - (alpha * moves).sum(-2))
-        whitened_moves = root @ moves
+        whitened_moves = marginal.whiten(moves)
         curvature = 0.5 * whitened_moves.mT @ whitened_moves
         misfit = self.scatter * torch.exp(-2 * logs[:, -1:])
         gradient[:, -1:] += self.repeats - misfit
         curvature[:, -1, -1:] += 2 * misfit
-        return Expansion(logs, self._value(logs, whitened.squeeze(-1), lower, failed), gradient, curvature)
+        return Expansion(logs, self._value(logs, marginal, failed), gradient, curvature)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from scipy.spatial.distance import pdist, squareform
 from torch import Tensor
 
 from funnel_bo.hmc.integrator import Target
+from funnel_bo.structure.neighbours import nearest_distances
 
 _CONTACT, _ROOM = 1.3, 0.75  # in neighbour distances
 _SOFTNESS = 0.03  # the share of the radius beyond it at which an atom costs kT
@@ -50,7 +51,7 @@ def roomy_radius(positions: np.ndarray) -> float:
     than along a path of contacts.
     """
     distances = squareform(pdist(positions))
-    spacing = np.median(np.partition(distances, 1)[:, 1])
+    spacing = np.median(nearest_distances(positions))
     linked = (distances < _CONTACT * spacing) | (minimum_spanning_tree(csr_array(distances)).toarray() > 0)
     paths = shortest_path(csr_array(distances * linked), "D", directed=False)
     return float(paths.mean(1).max() + _ROOM * spacing)

@@ -1,6 +1,5 @@
 """What a move is. Positions are reduced: neighbours are about 1 apart."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -39,17 +38,6 @@ class Candidate:
 class Move(Protocol):
     def propose(self, parent: Parent, space: Space, rng: np.random.Generator) -> Candidate:
         """A new structure. The parent is left as it was."""
-
-
-@dataclass(frozen=True)
-class InRealUnits:
-    """A `Move` from a function of real positions, the system and a generator."""
-
-    change: Callable[[np.ndarray, System, np.random.Generator], np.ndarray]
-
-    def propose(self, parent: Parent, space: Space, rng: np.random.Generator) -> Candidate:
-        changed = self.change(space.centre + space.length * parent.positions, space.system, rng)
-        return Candidate((changed - space.centre) / space.length)
 
 
 @dataclass(frozen=True)

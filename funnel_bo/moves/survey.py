@@ -19,6 +19,7 @@ _SIGNATURES = (421, 422, 552, 311, 322, 211, 200, 432)
 def _survey(x: np.ndarray, neighbours: np.ndarray, coordination: np.ndarray, counts: np.ndarray) -> None:
     n = len(x)
     near, place, links = np.empty(n + 1, np.int64), np.zeros(n, np.int64), np.empty(MAX_NEIGHBOURS, np.int64)
+    signatures = np.empty(MAX_NEIGHBOURS, np.int64)
     for i in range(n):
         for a in range(atoms_near(x, i, i, BOND, near)):
             j = near[a]
@@ -35,17 +36,16 @@ def _survey(x: np.ndarray, neighbours: np.ndarray, coordination: np.ndarray, cou
             for b in range(coordination[j]):
                 mask |= place[neighbours[j, b]]
             links[a] = mask
-        n421 = n422 = n555 = 0
         for a in range(size):
             place[neighbours[i, a]] = 0
             if size == 12 or neighbours[i, a] < i:
                 kind = signature(links, a, size)
-                n421, n422, n555 = n421 + (kind == 421), n422 + (kind == 422), n555 + (kind == 552)
+                signatures[a] = kind
                 column = len(_SIGNATURES)
                 for index in range(len(_SIGNATURES)):
                     column = index if kind == _SIGNATURES[index] else column
                 counts[_FIRST_SIGNATURE + column] += neighbours[i, a] < i
-        counts[environment(n421, n422, n555) if size == 12 else OTHER] += 1
+        counts[environment(signatures) if size == 12 else OTHER] += 1
         counts[_FIRST_COORDINATION + min(max(size, 3), 12) - 3] += 1
 
 

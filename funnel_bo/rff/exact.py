@@ -11,6 +11,7 @@ from ase.data import atomic_numbers, chemical_symbols
 from torch import Tensor
 
 from funnel_bo._support import checks
+from funnel_bo._support.marginal import Marginal
 from funnel_bo._support.optimise import minimise_in_box
 from funnel_bo._support.tensors import Device, resolve_device
 from funnel_bo.potentials.base import Potential, as_positions
@@ -114,13 +115,9 @@ class InverseDistanceKernel:
             scales, magnitude = logs[3:].exp()[kinds], logs[0].exp()
             variances = magnitude**2 * torch.stack([logs.new_ones(()), logs.new_ones(()), *(2 * logs[1:3]).exp()])
             covariance = _noisy_covariance(inverse / scales, jacobian / scales, variances)
-            with torch.no_grad():
-                lower = torch.linalg.cholesky(covariance)
-                alpha = torch.cholesky_solve(y[:, None], lower)[:, 0]
-                value = 0.5 * y @ alpha + lower.diagonal().log().sum()
-                weights = torch.cholesky_inverse(lower).addr_(alpha, alpha, alpha=-1)
-            (slope,) = torch.autograd.grad(covariance, logs, weights)
-            return value.item() / len(y), slope.cpu().numpy() / (2 * len(y))
+            marginal = Marginal(torch.linalg.cholesky(covariance.detach()), y)
+            (slope,) = torch.autograd.grad(covariance, logs, marginal.slope())
+            return marginal.minus_log().item() / len(y), slope.cpu().numpy() / len(y)
 
         # The noises are fitted too, relative to the magnitude, so that misfit does not shorten the scales.
         typical = math.log(float(inverse.max()))

@@ -38,8 +38,13 @@ def signature(links: np.ndarray, neighbour: int, size: int) -> int:
 
 
 @helper
-def environment(n421: int, n422: int, n555: int) -> int:
-    """The label of a twelve-coordinated atom, from the counts of its bonds' signatures."""
+def environment(signatures: np.ndarray) -> int:
+    """The label of a twelve-coordinated atom, from its bonds' signatures."""
+    n421 = n422 = n555 = 0
+    for a in range(12):
+        n421 += signatures[a] == 421
+        n422 += signatures[a] == 422
+        n555 += signatures[a] == 552
     if n421 == 12:
         return FCC
     if n421 == 6 and n422 == 6:
@@ -52,6 +57,7 @@ def environment(n421: int, n422: int, n555: int) -> int:
 @jit
 def _label(points: np.ndarray, neighbours: np.ndarray, labels: np.ndarray) -> None:
     links = np.empty(12, np.int64)
+    signatures = np.empty(12, np.int64)
     for atom in range(len(neighbours)):
         shell, total = neighbours[atom], 0.0
         for a in range(12):
@@ -63,11 +69,9 @@ def _label(points: np.ndarray, neighbours: np.ndarray, labels: np.ndarray) -> No
                 if squared_distance(points, shell[a], points, shell[b]) <= cutoff:
                     links[a] |= 1 << b
                     links[b] |= 1 << a
-        n421 = n422 = n555 = 0
         for a in range(12):
-            kind = signature(links, a, 12)
-            n421, n422, n555 = n421 + (kind == 421), n422 + (kind == 422), n555 + (kind == 552)
-        labels[atom] = environment(n421, n422, n555)
+            signatures[a] = signature(links, a, 12)
+        labels[atom] = environment(signatures)
 
 
 def cna_labels(positions: Any) -> np.ndarray:

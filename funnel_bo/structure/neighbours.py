@@ -69,5 +69,10 @@ def neighbour_distance(positions: np.ndarray) -> float:
     return float(np.median(np.linalg.norm(points[indices] - points[:, None], axis=-1)))
 
 
+def nearest_distances(positions: np.ndarray) -> np.ndarray:
+    """Each atom's shortest distance, whose median means the same in a ring as in a close packing."""
+    return _tree(positions).query(positions, 2)[0][:, 1]
+
+
 def shares(labels: np.ndarray, kinds: int) -> np.ndarray:
     return np.bincount(labels, minlength=kinds) / len(labels)

@@ -13,12 +13,13 @@ from funnel_bo.acquisition.region import Constraint, Region
 from funnel_bo.acquisition.simplex import simplex_samples
 from funnel_bo.gp import HellingerKernel
 from funnel_bo.gp.duplicates import RowIndex
+from funnel_bo.gp.outliers import cap_below_failures
 from funnel_bo.gp.schedule import sites_to_fit
 from funnel_bo.surrogate.model import FunnelModel
 
 logger = logging.getLogger(__name__)
-# An energy this many upper-quartile gaps above the best is a failed structure, not a morphology's floor.
-_ABSURD_GAPS = 100
+# Far above the Coordinator's, because the suggestions come with predictions that a cap would falsify.
+_ABSURD_JUMP = 50
 _FEWEST_TO_JUDGE = 8
 _LEAST_INFORMATION = 1e-3  # as a share of the most informative row's
 
@@ -33,21 +34,23 @@ class Suggestions:
     explored: np.ndarray  # the candidates, or a sample of the simplex
 
 
+def _ceiling(energies: np.ndarray) -> float:
+    """The highest that is no outlier. The lowest quarter, which may hold outliers of its own, has no say."""
+    rest = np.sort(energies)[len(energies) // 4 :]
+    return rest[rest - rest[0] <= cap_below_failures(rest, _ABSURD_JUMP)][-1]
+
+
 def _without_outliers(energies: np.ndarray) -> np.ndarray:
     """One far below the rest may be the prize, so it stays the lowest, by a margin that a fit can bear."""
-    ranked = np.sort(energies)
-    for count in range(1, len(ranked) // 4 + 1 if len(ranked) >= _FEWEST_TO_JUDGE else 0):
-        span = np.quantile(ranked[count:], 0.75, method="lower") - ranked[count]
-        if ranked[count] - ranked[count - 1] > _ABSURD_GAPS * span > 0:
-            logger.info("drew %d outlying best values in towards the others; check that they are real", count)
-            energies = np.maximum(energies, ranked[count] - span)
-            break
-    gaps = energies - energies.min()
-    typical = np.quantile(gaps, 0.75, method="lower")
-    absurd = (gaps > _ABSURD_GAPS * typical) & (typical > 0) & (len(energies) >= _FEWEST_TO_JUDGE)
-    if absurd.any():
-        logger.info("lowered %d outlying energies to the highest of the others", absurd.sum())
-    return np.minimum(energies, energies[~absurd].max())
+    if len(energies) < _FEWEST_TO_JUDGE:
+        return energies
+    highest = _ceiling(energies)
+    lowest = -_ceiling(-energies)
+    if count := (energies < lowest).sum():
+        logger.info("drew %d outlying best values in towards the others; check that they are real", count)
+    if count := (energies > highest).sum():
+        logger.info("lowered %d outlying energies to the highest of the others", count)
+    return energies.clip(lowest - (highest - lowest) / 2, highest)
 
 
 def fitted_model(

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
-from scipy.spatial import KDTree
 
 from funnel_bo.structure.constraints import fixed_atoms
 from funnel_bo.structure.files import read_structures
-from funnel_bo.structure.neighbours import coordinates, neighbour_distance
+from funnel_bo.structure.neighbours import coordinates, nearest_distances, neighbour_distance
 from funnel_bo.system.box import unwrapped
 from funnel_bo.system.build import without_results
 from funnel_bo.system.matching import matched
@@ -80,8 +79,7 @@ def with_setting_of(system: System, start: Atoms) -> System:
 
 
 def _shortest_bond(positions: np.ndarray) -> float:
-    """The median of each atom's nearest distance, which means the same in a ring as in a close packing."""
-    return float(np.median(KDTree(positions).query(positions, 2)[0][:, 1]))
+    return float(np.median(nearest_distances(positions)))
 
 
 def unit_shape(frame: Atoms) -> np.ndarray:

@@ -13,15 +13,6 @@ from funnel_bo.system.system import System
 CLOSEST = 0.55  # of two covalent radii; the shortest bond known, in Cr2, is 0.60
 _FARTHEST = 1.6  # of two covalent radii
 LONGEST_BOND = 1.3  # of a molecule's own; O2 on a metal, and a shared proton, reach 1.25
-_VALID, _NOT_FINITE, _OFF_SIDE, _BROKEN, _COLLAPSED, _APART = range(6)
-_FLAWS = (
-    None,
-    "the positions are not finite",
-    "an atom left the upper side of the support",
-    "a molecule broke",
-    "atoms collapsed onto each other",
-    "the structure fell apart",
-)
 
 
 class _Rules(NamedTuple):
@@ -39,7 +30,7 @@ class _Rules(NamedTuple):
 
 
 @helper
-def _packing_flaw(rules: _Rules, x: np.ndarray) -> int:
+def _is_packed(rules: _Rules, x: np.ndarray) -> bool:
     """Join the atoms that touch. Those of the support that are near their places are one piece already."""
     lattice, core, reach, movable, fixed = rules.lattice, rules.core, rules.reach, rules.movable, rules.fixed
     parents, anchor = np.arange(len(x)), -1
@@ -54,32 +45,32 @@ def _packing_flaw(rules: _Rules, x: np.ndarray) -> int:
             squared = separation(lattice, x, i, x, j)
             if squared < (reach[i] + reach[j]) ** 2:
                 if squared < (core[i] + core[j]) ** 2:
-                    return _COLLAPSED
+                    return False
                 parents[root_of(parents, i)] = root_of(parents, j)
     pieces = 0
     for i in range(len(x)):
         pieces += parents[i] == i
-    return _VALID if pieces == 1 else _APART
+    return pieces == 1
 
 
 @helper
-def _flaw(rules: _Rules, x: np.ndarray) -> int:
+def _is_valid(rules: _Rules, x: np.ndarray) -> bool:
     for i in range(len(x)):
         height = x[i, 0] * rules.up[0] + x[i, 1] * rules.up[1] + x[i, 2] * rules.up[2]
         if not np.isfinite(height):
-            return _NOT_FINITE
+            return False
         if i >= len(rules.places) and not rules.floor < height < rules.ceiling:
-            return _OFF_SIDE
+            return False
     for bond in range(len(rules.bonds)):
         if separation(rules.lattice, x, rules.bonds[bond, 0], x, rules.bonds[bond, 1]) > rules.longest[bond] ** 2:
-            return _BROKEN
-    return _packing_flaw(rules, x)
+            return False
+    return _is_packed(rules, x)
 
 
 @jit
-def _flaws(rules: _Rules, x: np.ndarray, flaws: np.ndarray) -> None:
+def _judge_each(rules: _Rules, x: np.ndarray, verdicts: np.ndarray) -> None:
     for index in range(len(x)):
-        flaws[index] = _flaw(rules, x[index])
+        verdicts[index] = _is_valid(rules, x[index])
 
 
 def touching_radii(system: System) -> np.ndarray:
@@ -114,18 +105,11 @@ class Validity:
             *upper_side(system),
         )
 
-    def _codes(self, positions: np.ndarray) -> np.ndarray:
+    def __call__(self, positions: np.ndarray) -> np.ndarray:
+        """``(...)`` booleans for ``(..., n, 3)`` positions."""
         x = np.ascontiguousarray(positions, dtype=np.float64)
         if x.shape[-2:] != (self._size, 3):
             raise ValueError(f"positions must have shape (..., {self._size}, 3), got {list(x.shape)}")
-        codes = np.empty(x.shape[:-2], np.int64)
-        _flaws(self._rules, x.reshape(-1, self._size, 3), codes.reshape(-1))
-        return codes
-
-    def __call__(self, positions: np.ndarray) -> np.ndarray:
-        """``(...)`` booleans for ``(..., n, 3)`` positions."""
-        return self._codes(positions) == _VALID
-
-    def flaw(self, positions: np.ndarray) -> str | None:
-        """What is wrong with one structure, if anything."""
-        return _FLAWS[self._codes(positions).item()]
+        verdicts = np.empty(x.shape[:-2], bool)
+        _judge_each(self._rules, x.reshape(-1, self._size, 3), verdicts.reshape(-1))
+        return verdicts

@@ -15,6 +15,7 @@ from gpytorch.distributions import MultivariateNormal
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
+from funnel_bo._support.marginal import Marginal
 from funnel_bo._support.optimise import minimise_in_box
 
 # Log-normal priors, for standardised values. Length scales grow with the dimension (Hvarfner et al. 2024).
@@ -50,7 +51,7 @@ def _matern(squared: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def fit_kernel(x: Tensor, y: Tensor, extra_var: Tensor, is_ordered: Tensor) -> Kernel:
-    """The most probable hyperparameters (Rasmussen and Williams 2006, eq. 5.9)."""
+    """The most probable hyperparameters."""
     rows = y.argsort(stable=True)[np.linspace(0, len(y) - 1, min(len(y), _MAX_FITTED)).astype(int)]
     x, y, extra_var, d = x[rows], y[rows], extra_var[rows], x.shape[1]
     gaps = (x[:, None] - x).square()
@@ -63,14 +64,12 @@ def fit_kernel(x: Tensor, y: Tensor, extra_var: Tensor, is_ordered: Tensor) -> K
         correlation, slope = _matern((gaps @ precisions).view(len(y), -1))
         matrix = variance * correlation + _MEAN_VAR
         matrix.diagonal().add_(noise_var + extra_var)
-        lower = torch.linalg.cholesky(matrix)
-        inverse = torch.cholesky_inverse(lower)
-        alpha = inverse @ y
-        weights, offset = inverse.addr_(alpha, alpha, alpha=-1), (logs - centre) / width
+        marginal = Marginal(torch.linalg.cholesky(matrix), y)
+        weights = marginal.slope()
+        offset = (logs - centre) / width
         by_length = (variance * ((weights * slope).flatten() @ gaps) * precisions).tolist()
         gradient = [*by_length, variance * float((weights * correlation).sum()), noise_var * float(weights.trace())]
-        value = 0.5 * float(y @ alpha) + float(lower.diagonal().log().sum()) + 0.5 * offset @ offset
-        return value, 0.5 * np.array(gradient) + offset / width
+        return float(marginal.minus_log()) + 0.5 * offset @ offset, np.array(gradient) + offset / width
 
     bounds = np.log([*[(0.02, 50.0)] * d, (0.02, 100.0), (_LEAST_NOISE_VAR, 2.0)])
     fitted = np.exp(minimise_in_box(loss, centre, bounds, ftol=1e-5, maxiter=60).x)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import pdist
 
 from funnel_bo.moves.disturbances import DISTURBANCES
-from funnel_bo.moves.move import InRealUnits, Space
+from funnel_bo.moves.move import Space
 from funnel_bo.moves.ordering import Lattice, SwapEvidence, inherit, reorder
 from funnel_bo.moves.regrowth import REGROWTHS
 from funnel_bo.moves.surface import rearrange_surface
@@ -25,11 +25,6 @@ MARKS = Decahedron("Cu", 2, 2, 1, latticeconstant=2**0.5).positions
 def moved(move, positions, rng):
     space = Space(System(Atoms(f"Cu{len(positions)}")), 2.5, np.full(3, 10.0), np.zeros(len(positions), int))
     return move.propose(SimpleNamespace(positions=positions, survey=Survey.of(positions)), space, rng).positions
-
-
-def test_a_move_in_real_units_is_converted_both_ways():
-    doubled = moved(InRealUnits(lambda positions, system, rng: 2 * positions), MACKAY, None)
-    np.testing.assert_allclose(doubled, 2 * MACKAY + 4)
 
 
 @pytest.mark.parametrize("positions", [MACKAY, MARKS])

@@ -20,14 +20,12 @@ def test_a_real_dimer_is_valid_until_it_parts_or_breaks(name):
     half = len(dimer) // 2
     system = build_system("(a)(b)", molecules={"a": dimer[:half], "b": dimer[half:]})
     valid = Validity(system)
-    assert valid.flaw(dimer.positions) is None
+    assert valid(dimer.positions)
     assert fragments(system, dimer.positions) == {"a": 1, "b": 1}
     parted = dimer.positions.copy()
     parted[half:] += 2 * (parted[half:].mean(0) - parted[:half].mean(0))
-    assert "fell apart" in valid.flaw(parted)
-    assert "broke" in valid.flaw(1.4 * dimer.positions)
-    assert "collapsed" in valid.flaw(0.4 * dimer.positions)
-    assert "not finite" in valid.flaw(np.nan * dimer.positions)
+    stretched, collapsed, lost = (factor * dimer.positions for factor in (1.4, 0.4, np.nan))
+    assert not valid(np.array([parted, stretched, collapsed, lost])).any()
 
 
 @pytest.mark.parametrize("size", [(2, 2, 2), (2, 5, 2), (5, 5, 2)])

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 from ase import Atoms, units
-from scipy.spatial import KDTree
 
 from funnel_bo.rff.bonds import covalent_bonds
 from funnel_bo.rff.labels import force_field
 from funnel_bo.rff.labels.force_field import Terms
 from funnel_bo.structure.constraints import fixed_atoms
+from funnel_bo.structure.neighbours import nearest_distances
 
 _MOST_FRAMES, _MOST_ATOMS = 120, 4000  # that are looked at
 _LEAST_DEGREES_OF_FREEDOM = 6
@@ -42,7 +42,7 @@ def _terms(frames: Sequence[Atoms], groups: np.ndarray) -> Iterator[Terms]:
     """Each frame's values and gradients. Angles count only where frames of one formula keep their bonds."""
     elements = np.unique(np.concatenate([atoms.numbers for atoms in frames]))
     kinds = [np.searchsorted(elements, atoms.numbers) for atoms in frames]
-    spacing = np.median(np.concatenate([KDTree(a.positions).query(a.positions, 2)[0][:, 1] for a in frames]))
+    spacing = np.median(np.concatenate([nearest_distances(atoms.positions) for atoms in frames]))
     angles = [force_field.bond_angles(covalent_bonds(atoms.numbers, atoms.positions)) for atoms in frames]
     if len(set(zip(groups, map(len, angles), strict=True))) > len(set(groups)):
         angles = [np.zeros((0, 3), int)] * len(frames)
