@@ -28,7 +28,8 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from funnel_bo import Coordinator, FunnelModel
 from funnel_bo.acquisition import LogExpectedImprovement, optimize_on_simplex
 
-RESTARTS, SAMPLES = 10, 512
+RESTARTS = 10
+SAMPLES = 512
 
 
 def draw(metric, count, width, rng):
@@ -75,7 +76,8 @@ def accuracy(options):
     for metric, width, function in [*rows, ("hellinger", 20, three_matter), ("euclidean", 20, all_matter)]:
         cells = []
         for predict in contenders.values():
-            scores, started = [], time.process_time()
+            scores = []
+            started = time.process_time()
             for seed in range(options.first_seed, options.first_seed + (options.seeds or 5)):
                 x = draw(metric, 600, width, np.random.default_rng(seed))
                 y = function(x)
@@ -114,7 +116,8 @@ def stock_loop(function, metric, x, steps):
 
 
 def our_loop(function, metric, x, steps):
-    model, width = our_model(x, function(x), metric), x.shape[1]
+    model = our_model(x, function(x), metric)
+    width = x.shape[1]
     for step in range(steps):
         acquisition = LogExpectedImprovement(model)
         if metric == "euclidean":
@@ -133,7 +136,8 @@ def loops(options):
             for who, loop in (("ours", our_loop), ("stock", stock_loop)):
                 if any(word in f"{name} {who}" for word in options.only):
                     torch.manual_seed(seed)
-                    x, started = draw(metric, 10, width, np.random.default_rng(seed)), time.process_time()
+                    x = draw(metric, 10, width, np.random.default_rng(seed))
+                    started = time.process_time()
                     runs[name, who].append((loop(function, metric, x, options.steps), time.process_time() - started))
                     print(seed, name, who, *runs[name, who][-1], sep=" | ", file=sys.stderr, flush=True)
     harness.header("problem", "loop", "median regret", "quartiles", "median CPU s")

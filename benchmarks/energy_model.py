@@ -77,10 +77,8 @@ def accuracy(options):
     for name in options.cases:
         method, molecule, count, *n_features = name.split(":")
         fit = partial(RFFModel.fit, n_features=int(n_features[0])) if n_features else RFFModel.fit
-        frames, test = (
-            load(options.folder, molecule, "train")[: int(count)],
-            stacked(load(options.folder, molecule, "test")),
-        )
+        frames = load(options.folder, molecule, "train")[: int(count)]
+        test = stacked(load(options.folder, molecule, "test"))
         for seed in range(options.seeds):
             model, seconds = timed(partial(fit if method == "fit" else built, frames, seed))
             energy, gradient = model.energy_and_gradient(test.positions)
@@ -96,7 +94,8 @@ def xtb_dynamics(start, kelvin, count, seed):
     """One frame every 20 fs."""
     from tblite.ase import TBLite
 
-    atoms, rng = Atoms(start.numbers, start.positions, calculator=TBLite(verbosity=0)), np.random.default_rng(seed)
+    atoms = Atoms(start.numbers, start.positions, calculator=TBLite(verbosity=0))
+    rng = np.random.default_rng(seed)
     dynamics = Langevin(atoms, units.fs, temperature_K=kelvin, friction=0.02 / units.fs, fixcm=False, rng=rng)
     dynamics.run(300)
     for _ in range(count):
@@ -113,7 +112,8 @@ def hot(options):
     names = "within reach", "of those, wrong by 0.1 eV", "the worst, eV", "coverage", "deepest, eV below the data"
     harness.header("seed", *names)
     for seed in range(options.seeds):
-        cold, test = list(xtb_dynamics(start, 300, 250, seed)), stacked(list(xtb_dynamics(start, 600, 200, seed + 100)))
+        cold = list(xtb_dynamics(start, 300, 250, seed))
+        test = stacked(list(xtb_dynamics(start, 600, 200, seed + 100)))
         model = RFFModel.fit(cold, seed, steps=300)
         energy, gradient = model.energy_and_gradient(test.positions)
         near = (energy - model.wall_energy(test.positions) - test.energies).abs() < 0.05
@@ -139,8 +139,10 @@ def sgdml_predictor(frames):
 
 
 def speed(options):
-    train, test = load(options.folder, "ethanol", "train")[:501], stacked(load(options.folder, "ethanol", "test"))
-    model, peer = RFFModel.fit(train[:500]), sgdml_predictor(train)
+    train = load(options.folder, "ethanol", "train")[:501]
+    test = stacked(load(options.folder, "ethanol", "test"))
+    model = RFFModel.fit(train[:500])
+    peer = sgdml_predictor(train)
     exact = ExactGP(InverseDistanceKernel().fit(train[:100]), train[:500])
     single = copy.deepcopy(model).float()
     predictors = {
@@ -156,7 +158,8 @@ def speed(options):
 
 
 def sampling(options):
-    model, test = RFFModel.load(options.model).requires_grad_(False), stacked(load(options.folder, "ethanol", "test"))
+    model = RFFModel.load(options.model).requires_grad_(False)
+    test = stacked(load(options.folder, "ethanol", "test"))
 
     def nuts(seed):
         torch.manual_seed(seed)

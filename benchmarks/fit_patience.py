@@ -55,7 +55,9 @@ class Record:
         self.n_steps = values.shape[1]
         runs = [one_run(values, 1, order) for order in range(orders)]
         self.best_first = np.array([np.argsort(-ends_of(curves)) for curves in runs])
-        rows, trials, lengths = [], [], []
+        rows = []
+        trials = []
+        lengths = []
         for curves in runs:
             history = []
             for curve in curves:

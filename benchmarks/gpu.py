@@ -30,7 +30,8 @@ def surrogate(device, is_large):
 
     from funnel_bo import FunnelModel
 
-    x, model = replicas.compositions(497), FunnelModel(*replicas.GIVEN, device=device)
+    x = replicas.compositions(497)
+    model = FunnelModel(*replicas.GIVEN, device=device)
     model.observe(x, replicas.energy(x))
     table = torch.from_numpy(replicas.compositions(200_000 if is_large else 2000, seed=1)).to(device)
     yield f"497 observations: predict {len(table):,}", timed(lambda: model.predict(table), device)
@@ -57,8 +58,10 @@ def sampler(device, is_large):
     from funnel_bo.hmc import sample, temper
 
     n_chains, n_rungs = (1024, 64) if is_large else (4, 4)
-    start, steps = cube(3).to(device), {"n_samples": 20, "n_warmup": 20, "max_steps": 8}
-    chains, ladder = start.repeat(n_chains, 1, 1), np.geomspace(0.02, 0.2, n_rungs)
+    start = cube(3).to(device)
+    steps = {"n_samples": 20, "n_warmup": 20, "max_steps": 8}
+    chains = start.repeat(n_chains, 1, 1)
+    ladder = np.geomspace(0.02, 0.2, n_rungs)
     yield (
         f"LJ27 in torch: {n_chains:,} chains, 40 draws",
         timed(lambda: sample(lennard_jones, chains, 0.05, **steps), device),
@@ -91,7 +94,8 @@ def energy_models(device, is_large):
     }
     for name, fit in fits.items():
         clock = harness.clock_for(device)
-        started, model = clock(), fit()
+        started = clock()
+        model = fit()
         yield f"{name}: fit {n_frames} frames of Cu8", f"{harness.figure(1e3 * (clock() - started))} ms (one run)"
         forces = timed(lambda model=model: model.energy_and_gradient(positions), device)
         yield f"{name}: energies and forces of {n_structures:,}", forces
@@ -113,7 +117,8 @@ def tests(*files):
     return run
 
 
-TEST_SECONDS, TESTING = 60, ["pytest", "hypothesis"]
+TEST_SECONDS = 60
+TESTING = ["pytest", "hypothesis"]
 # Each part's job, the packages that it needs beside torch and BoTorch, and its seconds.
 PARTS = {
     "surrogate-tests": (tests("tests/test_devices.py"), TESTING, TEST_SECONDS),

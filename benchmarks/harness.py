@@ -40,7 +40,8 @@ def clock_for(device):
 
 def measure(job, seconds=1.0, clock=time.process_time, prepare=None, least=3):
     """Milliseconds of each call of ``job``, after a warm-up. A job of over three seconds runs once."""
-    times, started = [], clock()
+    times = []
+    started = clock()
     while len(times) <= least or (clock() - started < seconds and len(times) < 2000):
         if prepare:
             prepare()

@@ -46,7 +46,9 @@ def attempt(name, method, seed, limit, options):
     if method != "direct":
         named["q"] = options.batch
     settings = Settings(**{key: json.loads(value) for key, value in (pair.split("=") for pair in options.set)})
-    started, rounds, too_soon = time.process_time(), 0, False
+    started = time.process_time()
+    rounds = 0
+    too_soon = False
     # The budget is only a cap here, so none of it may go to converging isomers.
     with patch.object(search, "Settings", lambda: settings), start_run(calculator, name, 10**6, seed, **named) as run:
         while min(calculator.energies, default=np.inf) > problem.target and len(calculator.energies) < limit:
@@ -96,7 +98,8 @@ def main():
     for method in options.methods:
         medians = []
         for name in options.names:
-            limit, runs = min(options.limit or np.inf, PROBLEMS[name].limit), []
+            limit = min(options.limit or np.inf, PROBLEMS[name].limit)
+            runs = []
             for seed in range(options.first_seed, options.first_seed + options.seeds):
                 runs.append(attempt(name, method, seed, limit, options))
                 if options.log:

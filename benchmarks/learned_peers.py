@@ -31,7 +31,8 @@ class Ended(BaseException):
 class Limited(Metered):
     def __init__(self, problem, limit):
         super().__init__(problem.calculator)
-        self.target, self.limit = problem.target, limit
+        self.target = problem.target
+        self.limit = limit
 
     def calculate(self, *arguments, **named):
         super().calculate(*arguments, **named)
@@ -60,12 +61,14 @@ def gofee(formula, support, calculator, seed):
     from agox.samplers import KMeansSampler
 
     width = 1.2 * width_for(formula)
-    template, corner = Atoms(cell=[BOX] * 3), np.full(3, (BOX - width) / 2)
+    template = Atoms(cell=[BOX] * 3)
+    corner = np.full(3, (BOX - width) / 2)
     if support is not None:
         template = support
         corner = np.append(support.cell.sum(0)[:2] / 2 - width / 2, support.positions[:, 2].max())
     environment = Environment(template, formula, confinement_cell=width * np.eye(3), confinement_corner=corner)
-    database, descriptor = Database("gofee.db", order=5), Fingerprint(environment=environment)
+    database = Database("gofee.db", order=5)
+    descriptor = Fingerprint(environment=environment)
     scales = Constant(0.01, (0.01, 0.01)) * RBF() + Constant(0.99, (0.99, 0.99)) * RBF()
     kernel = Constant(5000, (1, 1e5)) * scales + Noise(0.01, (0.01, 0.01))
     # The model starts Ray even when told not to use it.
@@ -107,8 +110,10 @@ def beacon(formula, support, calculator, seed):
     from gpatom.gpfp.prior import CalculatorPrior, RepulsivePotential
 
     assert support is None, "BEACON is set up here for free clusters"
-    rng, width = np.random.RandomState(seed), 0.7 * width_for(formula)
-    atoms, repulsion = Atoms(formula, cell=[BOX] * 3), RepulsivePotential(prefactor=10, rc=0.9)
+    rng = np.random.RandomState(seed)
+    width = 0.7 * width_for(formula)
+    atoms = Atoms(formula, cell=[BOX] * 3)
+    repulsion = RepulsivePotential(prefactor=10, rc=0.9)
     box = [((BOX - width) / 2, (BOX + width) / 2)] * 3
     starts = RandomBox(atoms, box=box, relaxer=AtomsRelaxer(repulsion), rng=rng)
     gp = GaussianProcess(hp={"scale": 1000.0, "weight": 100.0}, prior=CalculatorPrior(repulsion))

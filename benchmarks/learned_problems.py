@@ -78,7 +78,8 @@ class Problem:
         return self.lowest + self.within
 
 
-GFN1, GFN2 = partial(xtb, 1), partial(xtb, 2)
+GFN1 = partial(xtb, 1)
+GFN2 = partial(xtb, 2)
 PROBLEMS = {
     "Cu15": Problem(EMT, 10.6575, 40),
     "Cu38": Problem(EMT, 20.0599, 80),

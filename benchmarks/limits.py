@@ -14,7 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-MOST_BYTES, MOST_SECONDS = 12 * 2**30, 300
+MOST_BYTES = 12 * 2**30
+MOST_SECONDS = 300
 
 
 def descriptors(count):
@@ -31,7 +32,8 @@ def search(atoms):
 def observe(count):
     from funnel_bo import FunnelModel
 
-    model, x = FunnelModel(), descriptors(count)
+    model = FunnelModel()
+    x = descriptors(count)
     model.observe(x, np.sin(5 * x[:, 0]))
     model.predict(x[:256])
 
@@ -39,7 +41,8 @@ def observe(count):
 def batch(count):
     from funnel_bo import FunnelModelBatch
 
-    models, x = FunnelModelBatch(count), descriptors(10 * count).reshape(count, 10, 5)
+    models = FunnelModelBatch(count)
+    x = descriptors(10 * count).reshape(count, 10, 5)
     models.observe(x, x[..., 0])
     models.predict(descriptors(256))
 
@@ -47,7 +50,8 @@ def batch(count):
 def assign(q):
     from funnel_bo import FunnelModel
 
-    model, x = FunnelModel(), descriptors(2497)
+    model = FunnelModel()
+    x = descriptors(2497)
     model.observe(x[:497], np.sin(5 * x[:497, 0]))
     model.assign_gibbon(list(enumerate(x[497:])), q, q, 64)
 

@@ -62,7 +62,8 @@ def own_time(options):
     }
     harness.header("system", "own CPU s a call", "best after each call, eV")
     for name, (formula, support) in cases.items():
-        calculator, started = Metered(EMT), time.process_time()
+        calculator = Metered(EMT)
+        started = time.process_time()
         with start_run(calculator, formula, 500, support=support) as run:
             while len(calculator.energies) < options.calls and run.step():
                 pass

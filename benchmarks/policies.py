@@ -22,7 +22,8 @@ from funnel_bo import Coordinator
 
 ROUNDS = {8: 12, 48: 6, 256: 4, 4096: 2}
 LEAST_REGRET = 1e-4  # so that no lucky run rules the mean
-WIDE, NARROW = np.sqrt([0.05, 0.15, 0.05, 0.25, 0.5]), np.sqrt([0.6, 0.2, 0.0, 0.0, 0.2])
+WIDE = np.sqrt([0.05, 0.15, 0.05, 0.25, 0.5])
+NARROW = np.sqrt([0.6, 0.2, 0.0, 0.0, 0.2])
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,11 @@ PROBLEMS = {
 def regret(problem, policy, q, seed):
     given = (0.1, 0.6) if policy.endswith(":fixed") else ()
     policy = policy.removesuffix(":fixed")
-    rng, coordinator = np.random.default_rng(seed), Coordinator(*given, metric=problem.metric, seed=seed)
-    picked, lowest, size = problem.random(16, rng), np.inf, max(512, 2 * q if q < 1000 else q)
+    rng = np.random.default_rng(seed)
+    coordinator = Coordinator(*given, metric=problem.metric, seed=seed)
+    picked = problem.random(16, rng)
+    lowest = np.inf
+    size = max(512, 2 * q if q < 1000 else q)
     for turn in range(ROUNDS[q] + 1):
         if turn:
             best = sorted(coordinator.landings, key=lambda landing: landing.energy)[:10]

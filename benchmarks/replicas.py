@@ -25,7 +25,8 @@ from funnel_bo import Coordinator, FunnelModel, FunnelModelBatch
 from funnel_bo.acquisition import Gibbon
 
 GIVEN = (0.15, 20.0, 0.01)
-CLIENTS, DECISIONS_PER_CLIENT = 4, 750
+CLIENTS = 4
+DECISIONS_PER_CLIENT = 750
 
 
 def energy(x):
@@ -46,7 +47,8 @@ def decide(coordinator, table, tickets, count, clock=time.perf_counter, **option
     """Milliseconds of each of ``count`` decisions, which keep as many tickets open."""
     times = []
     for _ in range(count):
-        started, ticket = clock(), tickets.pop(0)
+        started = clock()
+        ticket = tickets.pop(0)
         coordinator.tell(ticket.descriptor, energy(np.array(ticket.descriptor)), ticket=ticket)
         tickets += coordinator.ask(table, **options)
         times.append(1e3 * (clock() - started))
@@ -54,10 +56,12 @@ def decide(coordinator, table, tickets, count, clock=time.perf_counter, **option
 
 
 def decisions(device, count=600, **options):
-    clock, informed = harness.clock_for(device), inform(Coordinator(device=device))
+    clock = harness.clock_for(device)
+    informed = inform(Coordinator(device=device))
     informed.predict(compositions(1))
     for pending in (1024, 4096):
-        coordinator, table = copy.deepcopy(informed), list(enumerate(compositions(2 * pending, seed=1)))
+        coordinator = copy.deepcopy(informed)
+        table = list(enumerate(compositions(2 * pending, seed=1)))
         times = decide(coordinator, table, coordinator.ask(table, pending, **options), count, clock, **options)
         name = f"tell, then ask for one; {pending:,} pending, {2 * pending:,} candidates"
         yield name, f"{harness.figure(statistics.mean(times))} (median {harness.figure(statistics.median(times))})"
@@ -75,7 +79,8 @@ def decisions(device, count=600, **options):
 
 def one_by_one(device, n_models):
     timed = min(n_models, 128)
-    x, table = compositions(timed, 100), torch.from_numpy(compositions(256, seed=1)).to(device)
+    x = compositions(timed, 100)
+    table = torch.from_numpy(compositions(256, seed=1)).to(device)
     models = [FunnelModel(*GIVEN, device=device) for _ in x]
     for model, rows in zip(models, x, strict=True):
         model.observe(rows, energy(rows))
@@ -86,8 +91,10 @@ def one_by_one(device, n_models):
 
 
 def batch(device, n_models=1024, n_fitted=128):
-    x, table = compositions(n_models, 100), torch.from_numpy(compositions(256, seed=1)).to(device)
-    clock, models = harness.clock_for(device), FunnelModelBatch(n_models, *GIVEN, device=device)
+    x = compositions(n_models, 100)
+    table = torch.from_numpy(compositions(256, seed=1)).to(device)
+    clock = harness.clock_for(device)
+    models = FunnelModelBatch(n_models, *GIVEN, device=device)
     models.observe(x, energy(x))
     name = f"{n_models:,} models of 100 points choose 8 of 256"
     yield f"{name} by GIBBON, in a loop (from at most 128)", one_by_one(device, n_models)
@@ -104,7 +111,8 @@ def batch(device, n_models=1024, n_fitted=128):
 
 def _client(folder, tickets):
     remote = funnel_bo.RemoteCoordinator.from_folder(folder)
-    started, spent = time.time(), time.process_time()
+    started = time.time()
+    spent = time.process_time()
     times = decide(remote, "pool", tickets, DECISIONS_PER_CLIENT)
     return started, time.time(), times, time.process_time() - spent
 

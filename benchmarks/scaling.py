@@ -42,7 +42,8 @@ def descriptors(count):
 
 @cache
 def surrogate(n):
-    model, x = FunnelModel(), descriptors(n)
+    model = FunnelModel()
+    x = descriptors(n)
     model.observe(x, 20 * np.sin(5 * x[:, 0]))
     return model
 
@@ -77,7 +78,8 @@ def structure_file(frames):
 
 @cache
 def frames(count):
-    start, made = find_minimum(LennardJones(), 9, 300).atoms.positions, []
+    start = find_minimum(LennardJones(), 9, 300).atoms.positions
+    made = []
     for positions in start + RNG.normal(0, 0.03, (count, 9, 3)):
         energy, gradient = LennardJones().energy_and_gradient(positions)
         made.append(Atoms("Ar9", positions))

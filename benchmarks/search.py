@@ -67,7 +67,8 @@ def hits(options, pool):
     harness.header("problem", "policy", "hits", "charged", "evaluations", "CPU s", "cost over the first policy's")
     gains = {policy: [] for policy in options.policies[1:]}
     for name, _, count in (name.partition(":") for name in options.names):
-        baseline, seeds = None, range(options.first_seed, options.first_seed + int(count or options.seeds))
+        baseline = None
+        seeds = range(options.first_seed, options.first_seed + int(count or options.seeds))
         for policy in options.policies:
             futures = [pool.submit(attempt, PROBLEMS[name], policy, seed, options.budget) for seed in seeds]
             runs = np.array([future.result() for future in futures])

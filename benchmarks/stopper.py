@@ -31,7 +31,9 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 def replay_ours(curves, patience=None):
     """The steps spent, the curve chosen, and each forecast's (P(below best), was below, is a stop, in interval)."""
     stopper = LCModelStopper(curves.shape[1], early_stopping_patience=patience)
-    steps, reported, forecasts = 0, [], []
+    steps = 0
+    reported = []
+    forecasts = []
     for curve in curves:
         trial = stopper.next_trial()
         best = trial.best_finished
@@ -50,7 +52,8 @@ def replay_ours(curves, patience=None):
 
 
 def replay_pruner(curves, pruner, name):
-    sampler, steps = optuna.samplers.RandomSampler(0), 0
+    sampler = optuna.samplers.RandomSampler(0)
+    steps = 0
     study = optuna.create_study(direction="maximize", pruner=pruner, sampler=sampler, study_name=name)
 
     def objective(trial):
@@ -85,7 +88,8 @@ def summary(name, scores):
 def replay(tasks, orders):
     print("Cells are the share of the steps, and the rank of the chosen curve's end. * marks tasks that were fitted.\n")
     header("task", "ours", "ours, patience 0.25", *PRUNERS)
-    scores, forecasts = {}, []
+    scores = {}
+    forecasts = []
     for task, values in tasks.items():
         runs = [compare(one_run(values, 7, order), str(order)) for order in range(orders)]
         scores[task] = [results for results, _ in runs]

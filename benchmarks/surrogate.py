@@ -28,12 +28,16 @@ from sklearn.gaussian_process.kernels import RBF
 from funnel_bo import FunnelModel, FunnelModelBatch
 from funnel_bo.acquisition import qExpectedImprovement
 
-LENGTH_SCALE, AMPLITUDE, NOISE, PICKS = 0.15, 20.0, 0.01, 48
+LENGTH_SCALE = 0.15
+AMPLITUDE = 20.0
+NOISE = 0.01
+PICKS = 48
 
 
 class Problem:
     def __init__(self, options):
-        self.options, self.rng = options, np.random.default_rng(options.seed)
+        self.options = options
+        self.rng = np.random.default_rng(options.seed)
         self.x = self.table(options.n)
         self.y = self.energy(self.x)
         self.ours = self.our_model()
@@ -58,7 +62,8 @@ def stock_model(x, y):
     mean = gpytorch.means.ConstantMean(batch_shape=batch)
     model = SingleTaskGP(x.sqrt(), y[..., None], None, likelihood, kernel, mean, outcome_transform=None)
     kernel.base_kernel.lengthscale = y.new_tensor(LENGTH_SCALE)
-    kernel.outputscale, likelihood.noise = y.new_tensor(AMPLITUDE**2), y.new_tensor(NOISE**2)
+    kernel.outputscale = y.new_tensor(AMPLITUDE**2)
+    likelihood.noise = y.new_tensor(NOISE**2)
     mean.constant = y.mean(-1)
     return model.eval().requires_grad_(False)
 
@@ -85,8 +90,10 @@ def gap(first, second):
 def observe_and_predict(problem, n_models=None, same_table=False):
     lead = () if n_models is None else (n_models,)
     x = problem.table(*lead, problem.options.n + 1)
-    y, queries = problem.energy(x), problem.table(256)
-    roots, held = queries.sqrt(), stock_model(x[..., :-1, :], y[..., :-1])
+    y = problem.energy(x)
+    queries = problem.table(256)
+    roots = queries.sqrt()
+    held = stock_model(x[..., :-1, :], y[..., :-1])
     stock_predict(held, roots)
     state = {"left": 0}
 
@@ -130,7 +137,8 @@ def observe_and_predict(problem, n_models=None, same_table=False):
 
 
 def predict(problem, count):
-    queries, peer = problem.table(count), scikit(problem.x, problem.y)
+    queries = problem.table(count)
+    peer = scikit(problem.x, problem.y)
     roots = queries.sqrt()
     on_host = roots.cpu().numpy()
     contenders = {
@@ -148,7 +156,11 @@ def predict(problem, count):
 def ei_at_data(problem):
     acquisition = stock.ExpectedImprovement(problem.stock, problem.y.min(), maximize=False)
     sites = problem.x.sqrt()[:, None]
-    ours, theirs = problem.ours.max_expected_improvement_at_data, lambda: acquisition(sites).max()
+    ours = problem.ours.max_expected_improvement_at_data
+
+    def theirs():
+        return acquisition(sites).max()
+
     return {"ours": ours, "stock": theirs}, gap([ours()], [theirs()])
 
 
@@ -160,8 +172,10 @@ def scaled_up(pick, picks):
 
 
 def gibbon(problem, count):
-    choices, picks = problem.table(count), problem.options.stock_picks
-    candidates, roots = list(enumerate(choices.cpu().numpy())), choices.sqrt()
+    choices = problem.table(count)
+    picks = problem.options.stock_picks
+    candidates = list(enumerate(choices.cpu().numpy()))
+    roots = choices.sqrt()
 
     def theirs():
         with gpytorch.settings.fast_pred_var():
@@ -172,7 +186,8 @@ def gibbon(problem, count):
     # gamma = 6, where the information is below 1e-8 anyway.
     minima = problem.ours.sample_minima(choices, 64)
     oracle = stock.qLowerBoundMaxValueEntropy(problem.stock, roots[:8], maximize=False)
-    oracle.posterior_max_values, total = -minima[:, None], 0
+    oracle.posterior_max_values = -minima[:, None]
+    total = 0
     for index in range(PICKS):
         oracle.X_pending = roots[:index] if index else None
         total += oracle(roots[index][None, None])
@@ -181,7 +196,8 @@ def gibbon(problem, count):
 
 
 def q_ei(problem, count):
-    choices, picks = problem.table(count), problem.options.stock_picks
+    choices = problem.table(count)
+    picks = problem.options.stock_picks
     negate = stock.GenericMCObjective(lambda samples, X=None: -samples[..., 0])
 
     def theirs():

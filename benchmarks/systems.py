@@ -92,7 +92,8 @@ def refinements(options):
             result = refine(folder, second())
             starts = ase.io.read(Path(folder, "isomers.extxyz"), ":")
         ours = {origin: isomer.energy for isomer in result.isomers for origin in isomer.origins}
-        calls, gaps = 0, []
+        calls = 0
+        gaps = []
         for rank, atoms in enumerate(starts, 1):
             atoms.calc = second()
             optimiser = BFGS(atoms, logfile=None)

@@ -77,13 +77,15 @@ def methyl_wells(positions):
     """One-hot, by the dihedral O-C-C-H of rMD17's ethanol."""
     oxygen, carbon, methyl, hydrogen = positions[..., [2, 0, 1, 5], :].unbind(-2)
     axis = torch.nn.functional.normalize(methyl - carbon, dim=-1)
-    first, second = torch.linalg.cross(axis, oxygen - carbon), torch.linalg.cross(axis, hydrogen - methyl)
+    first = torch.linalg.cross(axis, oxygen - carbon)
+    second = torch.linalg.cross(axis, hydrogen - methyl)
     angle = torch.atan2((torch.linalg.cross(first, second) * axis).sum(-1), (first * second).sum(-1))
     return torch.nn.functional.one_hot((angle.rad2deg() % 360 // 120).long() % 3, 3).double()
 
 
 def torsion(options):
-    model, start = RFFModel.load(options.model), read(options.start, 0)
+    model = RFFModel.load(options.model)
+    start = read(options.start, 0)
     kTs = kB * np.geomspace(300, 600, 4)
     bare = WithoutSymmetries(model)
     samplers = {

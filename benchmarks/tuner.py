@@ -22,7 +22,8 @@ from funnel_bo.tuning import search_space, tune_hyperparameters
 
 from networks import EPOCHS, NETWORK_SPACE, NETWORK_TASKS, network_curve
 
-TRIALS, INITIAL = 30, 5
+TRIALS = 30
+INITIAL = 5
 HARTMANN_A = [
     [10, 3, 17, 3.5, 1.7, 8],
     [0.05, 10, 17, 0.1, 8, 14],
@@ -64,7 +65,9 @@ def mixed(rate, depth, size, kind, flag):
 
 def valley(rate, momentum):
     """The loss after 30 steps of gradient descent. It diverges at high rates."""
-    x, step, curvature = np.ones(2), np.zeros(2), np.array([1, 20])
+    x = np.ones(2)
+    step = np.zeros(2)
+    curvature = np.array([1, 20])
     for _ in range(30):
         step = momentum * step - rate * curvature * x
         x = x + step
@@ -118,7 +121,8 @@ def one_run(task, rule, seed):
         started = time.process_time()
         outcome = function(**values)
         for loss in outcome if task in NETWORK_TASKS else [outcome]:
-            inside, steps = inside + time.process_time() - started, steps + 1
+            inside = inside + time.process_time() - started
+            steps = steps + 1
             yield loss
             started = time.process_time()
 
@@ -127,7 +131,8 @@ def one_run(task, rule, seed):
 
     started = time.process_time()
     if rule in PEERS:
-        study, distributions = optuna.create_study(sampler=PEERS[rule](seed)), search_space().distributions
+        study = optuna.create_study(sampler=PEERS[rule](seed))
+        distributions = search_space().distributions
         for _ in range(TRIALS):
             trial = study.ask(distributions)
             study.tell(trial, last({name.split(".")[-1]: value for name, value in trial.params.items()}))

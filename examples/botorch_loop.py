@@ -16,7 +16,8 @@ def energy(shares):
     return -397 + 30 * (shares - BEST).square().sum(-1)
 
 
-model, start = FunnelModel(), simplex.sample((10,))
+model = FunnelModel()
+start = simplex.sample((10,))
 model.observe(start, energy(start))
 
 # A batch from BoTorch's own acquisition and optimiser. They maximise unless told otherwise.

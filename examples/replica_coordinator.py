@@ -10,8 +10,10 @@ import numpy as np
 
 from funnel_bo import Coordinator
 
-REPLICAS, ROUNDS = 48, 20
-WIDE, NARROW = np.sqrt([0.05, 0.15, 0.05, 0.25, 0.5]), np.sqrt([0.6, 0.2, 0.0, 0.0, 0.2])
+REPLICAS = 48
+ROUNDS = 20
+WIDE = np.sqrt([0.05, 0.15, 0.05, 0.25, 0.5])
+NARROW = np.sqrt([0.6, 0.2, 0.0, 0.0, 0.2])
 
 
 def describe(structure):
@@ -37,7 +39,8 @@ def descend(structure, seed):
     return structure
 
 
-rng, coordinator = np.random.default_rng(0), Coordinator()
+rng = np.random.default_rng(0)
+coordinator = Coordinator()
 coordinator.tell(describe(WIDE), energy(WIDE), payload=WIDE)  # the search starts in the wrong funnel
 
 with ThreadPoolExecutor(8) as pool:

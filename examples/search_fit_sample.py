@@ -19,11 +19,13 @@ model = LocalRFFModel.fit(read("run/calls.extxyz", "::2"), n_features=100)  # sm
 
 ladder = temper(model.potential(best), best, kB * np.geomspace(200, 600, 8), n_samples=100, n_warmup=60, max_steps=8)
 for kelvin in (200, 400, 600):
-    heat, error = ladder.heat_capacity(kB * kelvin).item(), ladder.heat_capacity_error(kB * kelvin).item()
+    heat = ladder.heat_capacity(kB * kelvin).item()
+    error = ladder.heat_capacity_error(kB * kelvin).item()
     print(f"{kelvin} K: a heat capacity of {heat:.1f} +- {error:.1f} k, where 15 harmonic modes give 7.5")
 
 # The search never asked for hot structures, so check the model on some.
-errors, atoms = [], best.copy()
+errors = []
+atoms = best.copy()
 for atoms.positions in ladder.positions[::10, -1].numpy():
     errors.append(abs(model(atoms).item() - EMT().get_potential_energy(atoms)))
 print(f"on the hottest rung the model is off by {1e3 * np.mean(errors):.0f} meV on average")

@@ -32,9 +32,14 @@ class ModelCalculator(Calculator):
 
     def __init__(self, epsilon=1.0, sigma=1.0, offset=0.0, fault=None, rate=0.1, after=0, delay=0.0):
         super().__init__()
-        self.model, self.offset, self.delay = LennardJones(epsilon, sigma), offset, delay
-        self.fault, self.rate, self.after = fault, rate, after
-        self.calls, self.rng = 0, np.random.default_rng(0)
+        self.model = LennardJones(epsilon, sigma)
+        self.offset = offset
+        self.delay = delay
+        self.fault = fault
+        self.rate = rate
+        self.after = after
+        self.calls = 0
+        self.rng = np.random.default_rng(0)
 
     def calculate(self, atoms=None, properties=None, system_changes=all_changes):
         super().calculate(atoms, properties, system_changes)

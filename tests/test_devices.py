@@ -19,14 +19,17 @@ from witnesses import compositions, landscape, table, trained
 
 def tour(device, folder):
     """Call everything public on ``device``; returns the tensors and the picks."""
-    x, rows, large = compositions(60), compositions(20, seed=1), compositions(1100, seed=2)
+    x = compositions(60)
+    rows = compositions(20, seed=1)
+    large = compositions(1100, seed=2)
     points = torch.from_numpy(rows).to(device)
     model = FunnelModel(noise=0.5, device=device)
     model.observe(x[:50], landscape(x[:50]))
     model.observe(points[0], -399.0)
     model.save(folder / "model")
     model = FunnelModel.load(folder / "model").to(device)
-    minima, candidates = model.sample_minima(rows, 8), list(enumerate(rows))
+    minima = model.sample_minima(rows, 8)
+    candidates = list(enumerate(rows))
     batch = FunnelModelBatch(3, device=device)
     batch.observe(x.reshape(3, 20, 5), landscape(x).reshape(3, 20))
     batch.observe(points[:3], [-399.0] * 3, [True, False, True])
@@ -99,14 +102,16 @@ def test_prediction_and_scoring_never_read_a_value():
 
 @pytest.mark.cuda
 def test_cuda_agrees_with_the_cpu(tmp_path):
-    expected, got = tour("cpu", tmp_path), tour("cuda", tmp_path)
+    expected = tour("cpu", tmp_path)
+    got = tour("cuda", tmp_path)
     torch.testing.assert_close(got[0], expected[0], rtol=1e-5, atol=1e-5)
     assert got[1] == expected[1]
 
 
 @pytest.mark.cuda
 def test_cuda_scoring_does_not_synchronise():
-    model, points = trained().to("cuda"), table(5000).cuda()
+    model = trained().to("cuda")
+    points = table(5000).cuda()
     minima = model.sample_minima(points, 8)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -19,7 +19,9 @@ model/hyperparameter.width = (1, 9)
 @gin.configurable
 class Model:
     def __init__(self, h=0.0, width=4, kind=None):
-        self.h, self.width, self.kind = h, width, kind
+        self.h = h
+        self.width = width
+        self.kind = kind
 
 
 @gin.configurable
@@ -43,7 +45,8 @@ def send_width(pipe):
 
 
 if __name__ == "__main__":
-    checkpoint, calls_until_killed = sys.argv[1], int(sys.argv[2])
+    checkpoint = sys.argv[1]
+    calls_until_killed = int(sys.argv[2])
 
     def objective(fold):
         global calls_until_killed

@@ -18,7 +18,8 @@ class PBE(Calculator):
 
     def calculate(self, *arguments, **named):
         super().calculate(*arguments, **named)
-        atoms, basis = self.atoms, self.parameters["basis"]
+        atoms = self.atoms
+        basis = self.parameters["basis"]
         molecule = gto.M(
             atom=list(zip(atoms.get_chemical_symbols(), atoms.positions, strict=True)),
             basis=basis,

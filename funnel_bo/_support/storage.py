@@ -132,8 +132,10 @@ def load(path: PathLike, form: Format) -> Tree:
     contents = io.BytesIO(Path(path).read_bytes())
     try:
         with zipfile.ZipFile(contents) as file:
-            header, blob = json.loads(file.read("header.json")), file.read("arrays.bin")
-        found, version = header["kind"], header["format_version"]
+            header = json.loads(file.read("header.json"))
+            blob = file.read("arrays.bin")
+        found = header["kind"]
+        version = header["format_version"]
     except _DAMAGE as error:
         raise ValueError(f"{path} is damaged or is not a saved {form.kind} ({error})") from error
     if found != form.kind:

@@ -38,7 +38,8 @@ class Assignment:
             else (points, torch.arange(len(points), device="cpu"))
         )
         self.rows = moved(rows, posterior.device)
-        belief, incumbent = Belief.from_snapshot(posterior, moved(distinct, posterior.device)), posterior.incumbent
+        belief = Belief.from_snapshot(posterior, moved(distinct, posterior.device))
+        incumbent = posterior.incumbent
         if trend is not None:
             belief = replace(belief, mean=belief.mean + moved(trend.at_points, posterior.device))
             incumbent = incumbent if trend.incumbent is None else torch.full_like(incumbent, trend.incumbent)

@@ -85,7 +85,8 @@ class Conditioning:
 
     def observe(self, index: Tensor, noise_var: Tensor) -> None:
         """Condition on the ``(..., k)`` rows ``index``, seen with the ``(..., m)`` noise variances of the table."""
-        root, count = self.root, index.shape[-1]
+        root = self.root
+        count = index.shape[-1]
         subtract = torch.addmm if index.ndim == 1 else torch.baddbmm
         remaining = subtract(self.belief.rows(index), take_columns(root, index).mT, root, alpha=-1)
         if count == 1:

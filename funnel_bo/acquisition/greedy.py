@@ -14,7 +14,8 @@ from funnel_bo.acquisition.belief import Belief, Conditioning
 MAX_BATCH = 10_000
 # Scores closer than this are tied, and the source with fewer picks wins.
 _TIE = 1e-12
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**16, 2**26
+_CPU_CHUNK = 2**16
+_ACCELERATOR_CHUNK = 2**26
 
 Score = Callable[[Conditioning], Tensor]  # (..., m) scores of the belief's rows, given the picks so far
 
@@ -46,9 +47,11 @@ def pick_greedily(belief: Belief, score: Score, choices: Choices, q: int, pendin
     taken = choices.taken.clone()
     one = torch.ones_like(taken[..., :1])
     rows, families = (index.expand(*taken.shape[:-1], -1) for index in (choices.rows, choices.families))
-    picks, values = [], []
+    picks = []
+    values = []
     for step in range(q):
-        scores, counts = take_columns(score(conditioning), rows), take_columns(taken, families)
+        scores = take_columns(score(conditioning), rows)
+        counts = take_columns(taken, families)
         ranked = torch.add(scores, counts, alpha=-_TIE).clamp_min_(torch.finfo(scores.dtype).min)
         pick = ranked.masked_fill_(counts >= choices.cap, -math.inf).argmax(-1, keepdim=True)
         picks.append(pick)
@@ -103,7 +106,8 @@ def pick_by_q_ei(
     jointly with the earlier points through their Cholesky rows, so no joint draw over the table is needed.
     """
     *models, n_choices = closed.shape
-    n_pending, closed = len(belief) - n_choices, closed.clone()
+    n_pending = len(belief) - n_choices
+    closed = closed.clone()
     conditioning = Conditioning(belief, n_pending + q)
     largest = belief.variance.amax(-1, keepdim=True)
     jitter = (largest * torch.finfo(belief.mean.dtype).eps ** 0.7).expand_as(belief.mean)
@@ -117,7 +121,8 @@ def pick_by_q_ei(
     # When no sample improves, all gains are zero, and analytic log EI decides.
     fallback = formulas.log_expected_improvement(belief.mean, belief.variance.sqrt(), best)[..., :n_choices]
     fallback = fallback - fallback.amax(-1, keepdim=True) - 1
-    picks, values = [], []
+    picks = []
+    values = []
     for step in range(n_pending + q):
         # lowest - sample, for every sample and row, is one product of these two.
         per_sample = terms[..., : step + 3]
@@ -128,7 +133,8 @@ def pick_by_q_ei(
             pick = torch.full((*models, 1), n_choices + step, device=closed.device)
         else:
             # Single precision ranks twice as fast, and its error is far below the Monte Carlo error.
-            left, parts = per_sample.float(), per_row[..., :n_choices].float().split(chunk, -1)
+            left = per_sample.float()
+            parts = per_row[..., :n_choices].float().split(chunk, -1)
             gains = torch.cat([(left @ part).relu_().sum(-2) for part in parts], -1).to(fallback)
             pick = gains.where(gains > 0, fallback).masked_fill_(closed, -math.inf).argmax(-1, keepdim=True)
             closed.scatter_(-1, pick, unique)

@@ -8,7 +8,8 @@ from funnel_bo._support.tensors import moved, standard_normal
 from funnel_bo.acquisition.belief import DENSE_ROWS, Belief, Conditioning, jittered_cholesky
 
 MAX_SAMPLES = 1_000_000
-_PIVOT_BLOCKS, _PIVOTS_PER_BLOCK = 8, 64
+_PIVOT_BLOCKS = 8
+_PIVOTS_PER_BLOCK = 64
 _PIVOTS_IN_A_BATCH = 32
 _DRAWS_PER_CHUNK = 2**22
 
@@ -19,7 +20,8 @@ def _lowest_draws(
     """Minima of ``count`` draws of mean + (normals @ root) + (normals * std). A batch shares its normals."""
     lowest = mean.new_empty(*mean.shape[:-1], count)
     for part in lowest.split(max(_DRAWS_PER_CHUNK // mean.numel(), 1), -1):
-        draws, n_draws = mean.unsqueeze(-2), part.shape[-1]
+        draws = mean.unsqueeze(-2)
+        n_draws = part.shape[-1]
         if root is not None:
             draws = (standard_normal(rng, (n_draws, root.shape[-2]), mean.device).to(mean) @ root).add_(draws)
         if std is not None:
@@ -33,7 +35,8 @@ def independent_minima(mean: Tensor, std: Tensor, cap: Tensor, count: int, rng: 
     """Minima over independent draws from ``(..., m)`` marginals, capped; NaN marginals take no part."""
     if mean.shape[-1] == 0:
         return cap.expand(*mean.shape[:-1], count).clone()
-    mean, std = mean.nan_to_num(torch.inf, torch.inf), std.nan_to_num(0.0)
+    mean = mean.nan_to_num(torch.inf, torch.inf)
+    std = std.nan_to_num(0.0)
     return torch.minimum(_lowest_draws(mean, None, std, count, rng), cap)
 
 

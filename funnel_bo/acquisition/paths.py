@@ -70,7 +70,8 @@ class Paths:
         """``(len(numbers), m)`` values of the paths with these numbers."""
         self._draw_prior({number // _PATHS_PER_BLOCK for number in numbers} - self._prior.keys())
         blocks = (divmod(number, _PATHS_PER_BLOCK) for number in numbers)
-        settings, size = posterior.hyperparameters, posterior.size
+        settings = posterior.hyperparameters
+        size = posterior.size
         prior = torch.stack([self._prior[block][row] for block, row in blocks]).double()
         boldness = prior.new_tensor([_BOLDNESS[number % len(_BOLDNESS)] for number in numbers]).unsqueeze(-1)
         values = prior.mul_(settings.amplitude * boldness).add_(posterior.prior_mean)
@@ -109,7 +110,8 @@ class Paths:
 
     def _follow(self, posterior: Posterior) -> None:
         """Take in the sites that are new since the last call, or all of them if the old ones have changed."""
-        sites, known = posterior.descriptors[: posterior.size], len(self._sites)
+        sites = posterior.descriptors[: posterior.size]
+        known = len(self._sites)
         if not torch.equal(sites[:known], self._sites):
             known = 0
         if known == len(sites):

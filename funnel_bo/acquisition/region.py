@@ -53,7 +53,8 @@ class Region:
         flat = [np.ones(d)]
         for _ in range(d - 1):
             direction = null_space(np.array([*flat, *within]))[:, 0]
-            high, low = self._vertex(direction), self._vertex(-direction)
+            high = self._vertex(direction)
+            low = self._vertex(-direction)
             if (high - low) @ direction > _THINNEST:
                 vertices += [high, low]
                 within.append((high - low) / np.linalg.norm(high - low))
@@ -73,9 +74,11 @@ class Region:
 
     def pulled_in(self, points: np.ndarray) -> np.ndarray:
         """``(m, d)`` points moved towards the centre, each as far as it takes to lie in the region."""
-        basis, (_, matrix, least) = self._extent[1], self.as_constraints()
+        basis = self._extent[1]
+        (_, matrix, least) = self.as_constraints()
         steps = (points - self.centre) @ basis.T @ basis
-        slack, use = matrix @ self.centre - least, -steps @ matrix.T
+        slack = matrix @ self.centre - least
+        use = -steps @ matrix.T
         share = (slack / np.maximum(use, slack)).min(1, initial=1.0, keepdims=True)
         return (self.centre + share * steps).clip(0)
 

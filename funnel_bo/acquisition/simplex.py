@@ -41,8 +41,10 @@ def _descend_in_region(loss: Loss, start: np.ndarray, region: Region) -> np.ndar
     """From ``(d,)`` roots to shares. Constraints are quadratic in the roots, but the kernel is smooth there."""
     flat, matrix, least = region.as_constraints()
     # A share that is held at zero is left out: its constraint would have no slope in the root.
-    present, roots = region.centre > _EDGE, np.full(len(start), _EDGE)
-    flat, matrix = orth(flat[:, present].T, rcond=1e-9).T, matrix[:, present]
+    present = region.centre > _EDGE
+    roots = np.full(len(start), _EDGE)
+    flat = orth(flat[:, present].T, rcond=1e-9).T
+    matrix = matrix[:, present]
     level = flat @ region.centre[present]
 
     def loss_of_present(own: np.ndarray) -> tuple[float, np.ndarray]:
@@ -51,7 +53,8 @@ def _descend_in_region(loss: Loss, start: np.ndarray, region: Region) -> np.ndar
         return value, gradient[present]
 
     is_implied = (np.count_nonzero(matrix, axis=1) == 1) & (matrix.sum(1) > 0) & (least <= 0)
-    matrix, least = matrix[~is_implied], least[~is_implied]
+    matrix = matrix[~is_implied]
+    least = least[~is_implied]
     constraints = [{"type": "eq", "fun": lambda u: flat @ u**2 - level, "jac": lambda u: 2 * flat * u}]
     if len(matrix):
         constraints.append({"type": "ineq", "fun": lambda u: matrix @ u**2 - least, "jac": lambda u: 2 * matrix * u})
@@ -114,11 +117,13 @@ def optimize_on_simplex(
 
     It optimises u in a box with p = u^2 / |u|^2. A batch is built greedily, with earlier points pending.
     """
-    d, q = checks.integer("d", d, 1, 10_000), checks.integer("q", q, 1, MAX_BATCH)
+    d = checks.integer("d", d, 1, 10_000)
+    q = checks.integer("q", q, 1, MAX_BATCH)
     n_restarts = checks.integer("n_restarts", n_restarts, 1)
     n_samples = checks.integer("n_samples", n_samples, 1, 10_000_000)
     like = next(acquisition.parameters(), torch.zeros((), dtype=torch.float64, device="cpu"))
-    rng, region = np.random.default_rng(seed), None
+    rng = np.random.default_rng(seed)
+    region = None
     samples = simplex_samples(n_samples, d, rng)
     if bounds is not None or inequality_constraints or equality_constraints:
         region = Region.of(d, bounds, inequality_constraints or (), equality_constraints or ())

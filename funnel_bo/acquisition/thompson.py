@@ -68,7 +68,8 @@ class Thompson:
         rows = self.index.rows
         closed = np.zeros(len(rows))
         if cap is not None:
-            families, counts = self.table.families[0], self.table.counts(taken)
+            families = self.table.families[0]
+            counts = self.table.counts(taken)
             closed[counts[families] >= cap] = math.inf
         stale = np.where(used[rows], math.inf, closed)
         picks = []
@@ -91,7 +92,8 @@ class Thompson:
 
     def _draw(self, posterior: Posterior, needed: set[int], later: Iterable[int]) -> None:
         if posterior is not self._drawn_from:
-            self._drawn_from, self._drawn = posterior, {}
+            self._drawn_from = posterior
+            self._drawn = {}
         if needed <= self._drawn.keys():
             return
         if self._paths is None or not self._paths.suit(posterior):
@@ -102,7 +104,8 @@ class Thompson:
 
     def _noise(self, serial: int) -> np.ndarray:
         """A window into one long run of normals, which is far quicker than new ones for each pick."""
-        count, n_windows = len(self.table), 2**15
+        count = len(self.table)
+        n_windows = 2**15
         if not len(self._normals):
             self._normals = np.random.default_rng([self._seed, 2]).standard_normal(count + n_windows)
         start = serial * 7919 % n_windows  # a prime stride visits every window

@@ -43,7 +43,8 @@ class _Minimising(AcquisitionFunction):
 
     def _tensor(self, name: str, value: Any) -> Tensor:
         """``value`` with the model's device and dtype."""
-        tensor, like = as_float64(name, value), next(self.model.parameters(), None)
+        tensor = as_float64(name, value)
+        like = next(self.model.parameters(), None)
         return tensor if like is None else moved(tensor, like.device).to(like.dtype)
 
     def _table(self, name: str, value: Any) -> tuple[Tensor, Tensor]:

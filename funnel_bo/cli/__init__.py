@@ -52,7 +52,8 @@ class _Notes(logging.Handler):
 
 def run(arguments: list[str]) -> int:
     """Run one command and return its exit status. Bad input is one line on standard error, and status 2."""
-    logger, notes = logging.getLogger("funnel_bo"), _Notes()
+    logger = logging.getLogger("funnel_bo")
+    notes = _Notes()
     level = logger.level
     logger.addHandler(notes)
     logger.setLevel(logging.INFO)

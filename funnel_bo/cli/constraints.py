@@ -37,7 +37,8 @@ class Constraints:
 
     def hold_for(self, rows: np.ndarray, are_compositions: bool) -> np.ndarray:
         if are_compositions:
-            rows, margin = rows / rows.sum(1, keepdims=True), _ROUNDING * np.abs(self.matrix).max(1)
+            rows = rows / rows.sum(1, keepdims=True)
+            margin = _ROUNDING * np.abs(self.matrix).max(1)
         else:
             margin = 1e-12 * np.abs(rows) @ np.abs(self.matrix).T
         return np.asarray((rows @ self.matrix.T >= self.least - margin).all(1))
@@ -49,7 +50,9 @@ def _linear(side: str, names: list[str], text: str) -> np.ndarray:
     spellings |= {name.casefold(): index for index, name in enumerate(names)}
     column = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
     term = re.compile(rf"\s*([-+]?)\s*(?:(?:({_NUMBER})\s*\*?\s*)??({column})|({_NUMBER})\s*(%?))\s*(?=[-+]|$)")
-    values, side, position = np.zeros(len(names) + 1), side.casefold(), 0
+    values = np.zeros(len(names) + 1)
+    side = side.casefold()
+    position = 0
     while position < len(side) or not position:
         if not (found := term.match(side, position)):
             raise ValueError(

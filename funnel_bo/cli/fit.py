@@ -11,7 +11,8 @@ from funnel_bo.cli.gin_options import BindingsOption, configured, split_gin_file
 from funnel_bo.cli.label_options import LABEL_OPTIONS, as_flags
 from funnel_bo.cli.output import JsonFlag, check_outputs, print_json, print_table, printable, progress_bar, say
 
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 200
+_HELD_OUT_SHARE = 0.1
+_MOST_HELD_OUT = 200
 _MOST_CALLS = 2_000  # of a run's ledger; successive calls of a relaxation differ little
 
 
@@ -50,11 +51,13 @@ def _choose(frames: list[Any], options: dict[str, Any]) -> tuple[str, str]:
     from funnel_bo._support import checks
     from funnel_bo.rff.choice import MODELS, why_local
 
-    asked, obstacle = checks.one_of("model", options.pop("model", "auto"), MODELS), why_local(frames)
+    asked = checks.one_of("model", options.pop("model", "auto"), MODELS)
+    obstacle = why_local(frames)
     if asked == "auto":
         kind, reason = ("local", obstacle) if obstacle else ("molecular", "one set of atoms, in one order")
     else:
-        kind, reason = asked, "as asked"
+        kind = asked
+        reason = "as asked"
     if kind == "molecular" and obstacle:
         reason += f", though {obstacle}"
     if kind == "local" and {"steps", "wall"} & options.keys():
@@ -139,7 +142,8 @@ def fit(
     label_options = {name: options.pop(name) for name in LABEL_OPTIONS if name in options}
     labelled = _read(source, label_options)
     if test:
-        fitted, held_out = labelled.frames, _read(test, label_options).frames
+        fitted = labelled.frames
+        held_out = _read(test, label_options).frames
     else:
         fitted, held_out = _split(labelled.frames, checks.integer("seed", options.get("seed", 0)))
     kind, reason = _choose(labelled.frames, options)

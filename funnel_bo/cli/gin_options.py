@@ -17,7 +17,8 @@ _FLAGS = ("-hp", "--hyperparams")
 
 def one_binding_per_flag(arguments: Sequence[str]) -> list[str]:
     """Typer takes one value for an option, so repeat ``-hp`` before each statement that follows it."""
-    words, following = [], False
+    words = []
+    following = False
     for previous, word in zip(["", *arguments], arguments, strict=False):
         following &= not word.startswith("-") and ("=" in word or word.startswith(("include ", "import ", "from ")))
         words += [_FLAGS[0], word] if following else [word]

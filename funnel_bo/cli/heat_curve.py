@@ -16,7 +16,8 @@ from funnel_bo.structure.cna import FCC, FIVE_FOLD, HCP, ICO, cna_labels
 # A structure counts as the first of these for which it has an atom.
 _MORPHOLOGIES = {"icosahedral": [ICO], "decahedral": [FIVE_FOLD], "close_packed": [FCC, HCP]}
 _POINTS = 101
-_MOST_CLASSIFIED, _LEAST_STRIDE = 6_000, 4
+_MOST_CLASSIFIED = 6_000
+_LEAST_STRIDE = 4
 _LEAST_ATOMS_FOR_A_CORE = 13
 
 

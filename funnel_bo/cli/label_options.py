@@ -9,7 +9,8 @@ def as_flags(message: str) -> str:
     """The reader names Python's arguments, such as energy_key="E"; here they are --energy-key E."""
 
     def flag(match: re.Match[str]) -> str:
-        name, value = match[1].replace("_", "-"), match[2]
+        name = match[1].replace("_", "-")
+        value = match[2]
         if value in (None, "True", "False"):
             return f"--no-{name}" if value == "False" else f"--{name}"
         return f"--{name} {value[1:-1]}"

@@ -47,7 +47,8 @@ def _usable_rows(sheet: Sheet, names: list[str], energy: list[str], source_colum
     if not sheet.rows:
         raise ValueError(f"{sheet.path} has no row below its header")
     values = np.array(sheet.numbers([*names, *energy])).T.reshape(len(sheet.rows), len(names) + len(energy))
-    usable, lines = np.isfinite(values).all(1), np.array([line for line, _ in sheet.rows])
+    usable = np.isfinite(values).all(1)
+    lines = np.array([line for line, _ in sheet.rows])
     if not usable.any():
         worst = [*names, *energy][np.isfinite(values).sum(0).argmin()]
         raise ValueError(f"{sheet.path} has no row in which every value is a finite number; see the column {worst!r}")

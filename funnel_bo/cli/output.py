@@ -76,7 +76,8 @@ def progress_bar(title: str) -> Iterator[Callable[[float, float | None, str], No
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-    console, last_line = Console(stderr=True), monotonic()
+    console = Console(stderr=True)
+    last_line = monotonic()
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),

@@ -45,7 +45,8 @@ def parse_parameters(bindings: list[str]) -> dict[str, Any]:
 def build_potential(name: str | None, bindings: list[str] | None) -> Any:
     from funnel_bo import potentials
 
-    name, parameters = name or "lj", parse_parameters(bindings or [])
+    name = name or "lj"
+    parameters = parse_parameters(bindings or [])
     if ":" in name:
         sys.path.append(os.getcwd())  # a factory usually sits beside the run
         return potentials.Factory(name, parameters)
@@ -54,7 +55,8 @@ def build_potential(name: str | None, bindings: list[str] | None) -> Any:
     if key == "emt":
         from ase.calculators.emt import EMT
 
-        accepted, needed = list(EMT.default_parameters), []
+        accepted = list(EMT.default_parameters)
+        needed = []
     elif key in _BUILT_IN:
         fields = dataclasses.fields(getattr(potentials, _BUILT_IN[key]))
         accepted = [field.name for field in fields]

@@ -10,7 +10,8 @@ from funnel_bo.cli.output import JsonFlag, check_outputs, progress_bar, working
 from funnel_bo.cli.potentials import ParamOption
 
 _MAX_FRAMES = 2_000_000
-_CHAINS, _SAMPLES_A_CHAIN = 16, 500
+_CHAINS = 16
+_SAMPLES_A_CHAIN = 500
 
 
 def sample(

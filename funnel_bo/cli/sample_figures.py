@@ -30,7 +30,8 @@ def draw_curves(path: Path, curve: HeatCurve, rungs: np.ndarray, temperatures: T
     n_panels = 3 if curve.shares else 2
     figure = Figure(figsize=(4 * n_panels, 3.8), layout="constrained")
     heat, energy, *rest = panels = figure.subplots(1, n_panels)
-    x, error = temperatures.shown(curve.kT), 2 * curve.heat_capacity_error
+    x = temperatures.shown(curve.kT)
+    error = 2 * curve.heat_capacity_error
     heat.plot(x, curve.heat_capacity, color="black")
     band = curve.heat_capacity - error, curve.heat_capacity + error
     heat.fill_between(x, *band, color="grey", alpha=0.3, linewidth=0, label="two standard errors")

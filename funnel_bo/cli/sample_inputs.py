@@ -17,8 +17,10 @@ from funnel_bo.rff import RFFModel
 from funnel_bo.rff.choice import EnergyModel, load_model
 from funnel_bo.rff.labels.boxes import out_of_its_box
 
-_RUNS_MODEL, _RUNS_ISOMERS = "model.zip", "isomers.extxyz"
-_LEAST_RUNGS, _MOST_RUNGS = 6, 64  # by default
+_RUNS_MODEL = "model.zip"
+_RUNS_ISOMERS = "isomers.extxyz"
+_LEAST_RUNGS = 6  # by default
+_MOST_RUNGS = 64
 _JUDGED_SAMPLES = 30
 
 
@@ -110,7 +112,8 @@ class Subject:
         """The model's own estimate of its error in the energy: the median over some of ``(k, n, 3)`` samples."""
         if self.model is None:
             return None
-        atoms, variances = self.starts[0].copy(), []
+        atoms = self.starts[0].copy()
+        variances = []
         for atoms.positions in positions[:: len(positions) // _JUDGED_SAMPLES + 1]:
             variance = self.model.variance(atoms)
             variances.append(float(variance[0] if isinstance(variance, tuple) else variance))

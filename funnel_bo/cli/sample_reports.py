@@ -47,7 +47,8 @@ def _finite(value: Any) -> Any:
 
 
 def _write_trajectory(path: Path, template: Atoms, result: Ensemble, infos: list[dict[str, Any]], stride: int) -> None:
-    positions, energy = result.positions.cpu().numpy(), result.energy.cpu().numpy()
+    positions = result.positions.cpu().numpy()
+    energy = result.energy.cpu().numpy()
     frames = []
     for chain, info in enumerate(infos):
         for index in range(0, len(positions), stride):
@@ -60,7 +61,8 @@ def _write_trajectory(path: Path, template: Atoms, result: Ensemble, infos: list
 
 
 def _common(result: Ensemble, subject: Subject) -> tuple[dict[str, Any], list[str]]:
-    acceptance, divergences = float(result.acceptance.mean()), int(result.divergences.sum())
+    acceptance = float(result.acceptance.mean())
+    divergences = int(result.divergences.sum())
     facts: dict[str, Any] = {"acceptance": acceptance, "divergences": divergences}
     facts |= {"wall_share": result.wall_share, "radius": result.radius, "evaluations": result.evaluations}
     lines = [f"acceptance   {acceptance:.2f}, with {divergences:,} divergences"]
@@ -99,7 +101,8 @@ def report_chains(chains: Chains, subject: Subject, outputs: Outputs) -> None:
 
 
 def report_ladder(ladder: Ladder, curve: HeatCurve, subject: Subject, heat: Temperatures, outputs: Outputs) -> None:
-    n_samples, rungs = len(ladder.energy), ladder.kTs.cpu().numpy()
+    n_samples = len(ladder.energy)
+    rungs = ladder.kTs.cpu().numpy()
     infos = [{"rung": rung, "kT": kT} for rung, kT in enumerate(rungs.tolist())]
     _write_trajectory(outputs.trajectory, subject.starts[0], ladder, infos, math.ceil(n_samples / _FRAMES_PER_RUNG))
     draw_curves(outputs.figure, curve, rungs, heat)

@@ -52,7 +52,8 @@ def suggest(
     from funnel_bo.cli.landings import read_candidates, read_landings
     from funnel_bo.cli.sheet import write_sheet
 
-    q, seed = checks.integer("q", q, 1, 1_000), checks.integer("seed", seed)
+    q = checks.integer("q", q, 1, 1_000)
+    seed = checks.integer("seed", seed)
     checks.one_of("policy", policy, ("gibbon", "ei"))
     checks.one_of("repeats", repeats, ("best", "mean", "highest" if maximize else "lowest"))
     if metric == "euclidean" and candidates is None:

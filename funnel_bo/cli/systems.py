@@ -23,7 +23,8 @@ def named_molecules(options: list[str] | None) -> dict[str, Path] | None:
     for option in options or []:
         name, _, file = option.partition("=")
         if not file or Path(option).exists():
-            name, file = Path(option).stem, option
+            name = Path(option).stem
+            file = option
         if files.setdefault(name, Path(file)) != Path(file):
             raise ValueError(f"two molecules are called {name}; give each a name, as in --molecule NAME=FILE")
     return files or None

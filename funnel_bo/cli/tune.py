@@ -132,7 +132,8 @@ def tune(
     from funnel_bo.tuning.statements import resolved
 
     studies: list[Study] = []
-    status, complaint = 0, ""
+    status = 0
+    complaint = ""
     home = Path.cwd()
     with working(), progress_bar("tune") as update, chdir(home):
         read_gin(files or [], bindings)
@@ -161,7 +162,8 @@ def tune(
             status = getattr(interruption, "code", 130)
             complaint = f"interrupted; add --out {folder} --resume to go on"
         except NoTrialSucceeded as error:
-            status, complaint = 1, f"error: {str(error).splitlines()[0]}"
+            status = 1
+            complaint = f"error: {str(error).splitlines()[0]}"
     if studies:
         _report(studies[0], folder, as_json)
     if complaint:

@@ -11,7 +11,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from funnel_bo.tuning.spellings import is_number
 
-_COLUMNS, _MOST_PANELS = 3, 18
+_COLUMNS = 3
+_MOST_PANELS = 18
 _MOST_TICKS = 6
 _STYLES: dict[TrialState, dict[str, Any]] = {
     TrialState.COMPLETE: {"color": "tab:blue", "marker": "o", "label": "complete"},
@@ -56,7 +57,8 @@ def _draw_curves(axes: Any, trials: list[FrozenTrial], best: FrozenTrial) -> Non
 
 
 def _draw_parameter(axes: Any, name: str, trials: list[FrozenTrial], best: FrozenTrial) -> None:
-    distribution, x = best.distributions[name], {trial.number: trial.params[name] for trial in trials}
+    distribution = best.distributions[name]
+    x = {trial.number: trial.params[name] for trial in trials}
     if choices := getattr(distribution, "choices", None):
         order = sorted(choices) if all(map(is_number, choices)) else list(choices)
         x = {number: order.index(value) for number, value in x.items()}
@@ -73,9 +75,11 @@ def _draw_parameter(axes: Any, name: str, trials: list[FrozenTrial], best: Froze
 
 def draw_trials(study: Study) -> Figure:
     # From a shared database, a trial can arrive with its value but still marked as running.
-    best, trials = study.best_trial, [t for t in study.get_trials(states=tuple(_STYLES)) if t.value is not None]
+    best = study.best_trial
+    trials = [t for t in study.get_trials(states=tuple(_STYLES)) if t.value is not None]
     n_panels = min(1 + bool(best.intermediate_values) + len(best.params), _MOST_PANELS)
-    columns, rows = min(n_panels, _COLUMNS), math.ceil(n_panels / _COLUMNS)
+    columns = min(n_panels, _COLUMNS)
+    rows = math.ceil(n_panels / _COLUMNS)
     figure = Figure(figsize=(3.6 * columns, 2.9 * rows), layout="constrained")
     grid = figure.subplots(rows, columns, sharey=True, squeeze=False)
     panels = list(grid.flat)

@@ -36,7 +36,8 @@ class Archive:
                 lower = landing.energy < held.energy
                 kept = landing if lower else held
                 self.landings[index] = replace(kept, descriptor=held.descriptor, visits=held.visits + landing.visits)
-                self.energies[index], self.estimates[index] = kept.energy, kept.estimate
+                self.energies[index] = kept.energy
+                self.estimates[index] = kept.estimate
                 self._note(index)
                 return index, lower
         return self.append(key, landing), True

@@ -197,7 +197,8 @@ class RemoteCoordinator:
                 self._point_at(*_address(self._folder))
 
     def _exchange(self, method: str, path: str, content: bytes | None) -> dict[str, Any]:
-        (parts, token), local = self._server, vars(self._local)
+        (parts, token) = self._server
+        local = vars(self._local)
         # A forked process must not speak on its parent's connection.
         is_reused = "connection" in local and local["owner"] == (os.getpid(), parts)
         if not is_reused:

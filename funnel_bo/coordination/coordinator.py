@@ -124,8 +124,10 @@ class Coordinator:
         in `dropped`. A ticket that is no longer pending is ignored, so a late result is never lost. The same result
         under the same ticket, or the same ``key``, counts once. ``estimate`` is what `ask` was given for it.
         """
-        point, energy = as_array("descriptor", descriptor).copy(), checks.real("energy", energy)
-        payload, estimate = storage.plain_copy("payload", payload), checks.finite("estimate", estimate)
+        point = as_array("descriptor", descriptor).copy()
+        energy = checks.real("energy", energy)
+        payload = storage.plain_copy("payload", payload)
+        estimate = checks.finite("estimate", estimate)
         number = None if ticket is None else ticket_id(ticket)
         if point.ndim != 1:
             raise ValueError(f"descriptor must be a vector, got shape {list(point.shape)}")
@@ -170,7 +172,8 @@ class Coordinator:
         No source gets more than ``max_family_size`` tickets, pending ones included. ``estimates`` are cheap
         guesses at the rows' energies, up to a constant; the GP then learns only how they err.
         """
-        q, policy = checks.integer("q", q, 0, MAX_BATCH), checks.one_of("policy", policy, POLICIES)
+        q = checks.integer("q", q, 0, MAX_BATCH)
+        policy = checks.one_of("policy", policy, POLICIES)
         cap = None if max_family_size is None else checks.integer("max_family_size", max_family_size)
         n_minima = checks.integer("minimum_samples", minimum_samples, 1, MAX_SAMPLES)
         table = Table.read(candidates)

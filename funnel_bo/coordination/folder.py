@@ -132,7 +132,8 @@ class CoordinatorFolder:
 
     def put_table(self, name: str, candidates: Candidates) -> int:
         """Returns the number of its finite rows."""
-        path, table = self._table_path(name), Table.read(candidates)
+        path = self._table_path(name)
+        table = Table.read(candidates)
         self.coordinator.check(table.descriptors)
         path.parent.mkdir(mode=0o700, exist_ok=True)
         if not path.exists() and len(list(path.parent.glob("*.zip"))) >= MAX_TABLES:

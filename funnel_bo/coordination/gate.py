@@ -20,7 +20,8 @@ class Gate:
         async def refuse(status: int, reason: str, **headers: str) -> None:
             await JSONResponse({"error": reason}, status, headers)(scope, receive, send)
 
-        headers, limit = dict(scope["headers"]), byte_limit(scope["path"])
+        headers = dict(scope["headers"])
+        limit = byte_limit(scope["path"])
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         if not (hmac.compare_digest(token, self._token) and scheme.lower() == b"bearer"):
             reason = "send 'Authorization: Bearer TOKEN', with the token in server.json; it is new after each start"
@@ -28,7 +29,8 @@ class Gate:
         too_large = f"the body may have at most {limit:,} bytes"
         if int(headers.get(b"content-length", 0)) > limit:
             return await refuse(413, too_large)
-        body, message = bytearray(), {"more_body": True}
+        body = bytearray()
+        message = {"more_body": True}
         while message.get("more_body"):
             message = dict(await receive())
             if message["type"] == "http.disconnect":

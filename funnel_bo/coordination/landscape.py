@@ -59,7 +59,8 @@ class Landscape:
             kept: list[int] = []
             while waiting:  # in portions, so that a long backlog is never factorised whole
                 room = 2 * self.max_size - len(kept)
-                kept, waiting = kept + waiting[:room], waiting[room:]
+                kept = kept + waiting[:room]
+                waiting = waiting[room:]
                 self._show(archive, kept, targets)
                 if len(kept) > self.max_size:
                     kept = self._compressed(archive, kept)
@@ -88,7 +89,9 @@ class Landscape:
         """From an even sample of the archive: the model's own sites favour low energies."""
         if not self.is_fitted:
             return
-        sites, width, device = np.array([len(targets)]), len(archive.keys[0]), self.posterior.device
+        sites = np.array([len(targets)])
+        width = len(archive.keys[0])
+        device = self.posterior.device
         self.schedule = replace(self.schedule, changes=np.array([float(archive.version)]))
         due = self.schedule.due(sites)
         if not (due.any() and targets.any()):
@@ -102,7 +105,8 @@ class Landscape:
         self._shown = []
 
     def _show(self, archive: Archive, indices: list[int], targets: np.ndarray) -> None:
-        posterior, held = self.posterior, len(self._shown)
+        posterior = self.posterior
+        held = len(self._shown)
         if held and indices[:held] == self._shown:
             energies = moved(torch.from_numpy(targets[self._shown]), posterior.device)
             posterior = replace(posterior, energies=padded(energies, posterior.factor.capacity))

@@ -52,7 +52,8 @@ class Picker:
         self._sampler = self._tickets.on_close = None
 
     def _sample(self, table: Table, q: int, cap: int | None, estimates: np.ndarray | None) -> list[int]:
-        book, landscape = self._tickets, self._landscape
+        book = self._tickets
+        landscape = self._landscape
         slack = len(book.pending) // _PENDING_PER_OVERLOOKED
         if landscape.version < max(self._archive.version - slack, self._archive.urgent_version):
             self._landscape.catch_up(self._archive)
@@ -91,15 +92,18 @@ class Picker:
             None if estimates is None else estimates.tobytes(),
         )
         if self._verdict is None or self._verdict[0] != question:
-            posterior, seed = self._landscape.catch_up(self._archive), [self._seed, self._archive.version]
+            posterior = self._landscape.catch_up(self._archive)
+            seed = [self._seed, self._archive.version]
             trend = None if estimates is None else self._trend(estimates, len(outside))
             self._verdict = question, Assignment(posterior, torch.from_numpy(points), policy, n_minima, seed, trend)
         return self._verdict[1], pending
 
     def _trend(self, estimates: np.ndarray, n_pending: int) -> Trend:
         """In the model's units. Pending work outside the table has no estimate, and is given the worst."""
-        padded, best = np.pad(estimates, (0, n_pending), "maximum") if n_pending else estimates, self._archive.best
+        padded = np.pad(estimates, (0, n_pending), "maximum") if n_pending else estimates
+        best = self._archive.best
         if best is None:
             return Trend(torch.from_numpy((padded - padded.min()) / (padded.std() or 1.0)), None)
-        centre, scale = self._landscape.centre, self._landscape.scale
+        centre = self._landscape.centre
+        scale = self._landscape.scale
         return Trend(torch.from_numpy(padded / scale), (best.energy - centre) / scale)

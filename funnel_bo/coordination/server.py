@@ -69,7 +69,8 @@ def application(folder: CoordinatorFolder, on_start: Callable[[], None]) -> Fast
     async def ask(body: schema.Ask) -> Response:
         """Tickets for rows of a table, steered clear of pending work."""
         options = dict(vars(body))
-        candidates, name = options.pop("candidates"), options.pop("table")
+        candidates = options.pop("candidates")
+        name = options.pop("table")
         if (candidates is None) == (name is None):
             raise ValueError("give either candidates or the name of a table")
         return _tickets(folder.ask(candidates if name is None else folder.table(name), **options))

@@ -69,7 +69,8 @@ class SnapshotGP(ExactGP, GPyTorchModel, FantasizeMixin):
         # An optimiser in a box may touch the all-zero corner; it stands for equal shares there.
         x = Surrogate._query(x, root, allow_zero=True)
         projection = belief.project(x if x.ndim > 1 else x.unsqueeze(0))
-        mean, covariance = projection.mean, projection.covariance_operator()
+        mean = projection.mean
+        covariance = projection.covariance_operator()
         if covariance.shape[:-1] != mean.shape:  # fantasies differ in their means only
             covariance = covariance.expand(*mean.shape, mean.shape[-1])
         if observation_noise is not False:
@@ -128,7 +129,8 @@ class FantasyModel(SnapshotGP):
     def __init__(self, parent: SnapshotGP, belief: Conditioned, root: Posterior, X: Tensor, Y: Tensor) -> None:
         super().__init__(None, None, parent.likelihood)
         self.covar_module = parent.covar_module
-        self._belief, self._root = belief, root
+        self._belief = belief
+        self._root = root
         seen = root.observations()
         earlier = parent._blocks if isinstance(parent, FantasyModel) else [(seen.descriptors, seen.energies)]
         self._blocks: list[tuple[Tensor, Tensor]] = [*((x, y) for x, y in earlier if y.shape[-1]), (X, Y)]

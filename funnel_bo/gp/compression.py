@@ -40,7 +40,8 @@ class Pivots:
 
 def choose_pivots(posterior: Posterior, maximum_rank: int) -> Pivots:
     """The lowest energy, then the largest conditional variances. A model within the rank keeps all it has."""
-    counts, rank = posterior.counts.unsqueeze(-1), min(maximum_rank, posterior.size)
+    counts = posterior.counts.unsqueeze(-1)
+    rank = min(maximum_rank, posterior.size)
     everything = torch.arange(rank, device=posterior.device).expand(*posterior.counts.shape, -1)
     untouched = torch.cat([counts, counts, 0 * counts, 0 * counts], -1).double()
     if posterior.size <= maximum_rank:

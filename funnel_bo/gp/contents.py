@@ -30,7 +30,8 @@ class Contents:
         return Contents(self.seen.to(device), self.settings.to(device), self.schedule)
 
     def tree(self) -> Tree:
-        seen, settings = self.seen.to(CPU), self.settings.to(CPU)
+        seen = self.seen.to(CPU)
+        settings = self.settings.to(CPU)
         tallies = (
             None if seen.tallies is None else dict(zip(TALLY, np.moveaxis(seen.tallies.numpy(), -1, 0), strict=True))
         )

@@ -44,7 +44,8 @@ def _among_held(held: Tensor, live: Tensor, new: Tensor) -> tuple[Tensor, Tensor
         return (same(new, held) & live).max(-1, keepdim=True)
     # Only the nearest along two directions needs comparing in full.
     directions = _directions(new)
-    ours, theirs = new @ directions.mT, (directions @ held.mT).masked_fill_(~live.unsqueeze(-2), math.inf)
+    ours = new @ directions.mT
+    theirs = (directions @ held.mT).masked_fill_(~live.unsqueeze(-2), math.inf)
     gaps = (ours[..., :1] - theirs[..., :1, :]).abs_().add_((ours[..., 1:] - theirs[..., 1:, :]).abs_())
     nearest = gaps.argmin(-1)
     return same(new, take_rows(held, nearest)) & live.gather(-1, nearest), nearest
@@ -54,7 +55,8 @@ def _first_alike(new: Tensor, usable: Tensor) -> Tensor:
     """The first row that each repeats, or itself. Sorting along one direction brings repeats together."""
     # Not a matrix product, whose rounding may differ between equal rows.
     order = (new * _directions(new)[0]).sum(-1).where(usable, math.inf).argsort(-1)
-    ranked, places = take_rows(new, order), torch.arange(new.shape[-2], device=new.device)
+    ranked = take_rows(new, order)
+    places = torch.arange(new.shape[-2], device=new.device)
     follows = same(ranked, ranked.roll(1, -2)) & usable.gather(-1, order)
     leaders = (places * ~follows).cummax(-1).values
     # Compared again, or a chain of near rows would collapse into one.
@@ -66,7 +68,8 @@ def _first_alike(new: Tensor, usable: Tensor) -> Tensor:
 def find_sites(held: Tensor, live: Tensor, new: Tensor, usable: Tensor) -> tuple[Tensor, Tensor]:
     """The site of each of ``(..., k, d)`` normalised rows, as an index into the n held rows followed by the new, and
     whether that is another row's. A row that is not usable is its own site. Nothing here waits for the device."""
-    n_held, n_new = held.shape[-2], new.shape[-2]
+    n_held = held.shape[-2]
+    n_new = new.shape[-2]
     own = torch.arange(n_held, n_held + n_new, device=new.device)
     sites = own
     if n_held:

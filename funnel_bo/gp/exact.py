@@ -118,7 +118,8 @@ class GrowingGP(Surrogate, SnapshotGP):
                 self._version += 1
             for name in changes:
                 self._schedule = self._schedule.with_free(name, False)
-            self._written, self._seen = values, self._fingerprint()
+            self._written = values
+            self._seen = self._fingerprint()
 
     def custom_fit(
         self,
@@ -180,7 +181,8 @@ class GrowingGP(Surrogate, SnapshotGP):
         """Replace the observations. If the old ones lead the new, their factor is kept."""
         with self._lock, bookkeeping():
             seen = self._posterior.observations()
-            held, held_energies = seen.descriptors, seen.energies
+            held = seen.descriptors
+            held_energies = seen.energies
             if isinstance(inputs, tuple) and len(inputs) == 1:
                 inputs = inputs[0]
             x = held if inputs is None else as_float64("inputs", inputs)
@@ -213,7 +215,8 @@ class GrowingGP(Surrogate, SnapshotGP):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         contents = self._contents()
-        seen, schedule = contents.seen.members(0), contents.schedule
+        seen = contents.seen.members(0)
+        schedule = contents.schedule
         counters = [*schedule.free[0], schedule.changes[0], schedule.next_sites[0], schedule.next_changes[0]]
         values = {
             "observed_descriptors": seen.descriptors.clone(),

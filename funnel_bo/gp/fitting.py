@@ -26,7 +26,8 @@ _NOISE = (0.05, 2.5)  # over the amplitude
 # The likelihood often has a short-and-exact mode and a smooth-and-noisy one.
 _STARTS = [(length, noise) for length in (0.1, 0.3, 1.0) for noise in (0.03, 0.5)]
 _OWN_START = (0.5, 0.05)
-_SHARED_STEPS, _OWN_STEPS = 8, 16
+_SHARED_STEPS = 8
+_OWN_STEPS = 16
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 

@@ -16,7 +16,8 @@ NAMES = ("length_scale", "amplitude", "noise")
 # The least noise, as a share of the amplitude. Its square stays well above the kernel's rounding error.
 NOISE_FLOOR = 1e-5
 # Squares of the hyperparameters must fit in float64.
-SMALLEST, LARGEST = 1e-100, 1e100
+SMALLEST = 1e-100
+LARGEST = 1e100
 
 
 def checked_scale(name: str, value: Any) -> float:

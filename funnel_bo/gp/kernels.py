@@ -143,7 +143,8 @@ class HellingerKernel(DescriptorKernel):
 
     @staticmethod
     def refused(descriptors: Tensor) -> Tensor:
-        lowest, total = descriptors.amin(-1), descriptors.sum(-1)
+        lowest = descriptors.amin(-1)
+        total = descriptors.sum(-1)
         return ((lowest < -_ROUNDING * total) | (total <= 0)) & total.isfinite()
 
     @classmethod

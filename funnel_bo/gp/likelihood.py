@@ -88,7 +88,8 @@ class Likelihood:
         inverse_diagonal = inverse.diagonal(dim1=-2, dim2=-1).clone()
 
         # For a length scale, K' is K times (x_i - x_j)^2, whose three terms are each a matrix product.
-        squares, width = x.square(), x.shape[-1]
+        squares = x.square()
+        width = x.shape[-1]
         plain, linear, quadratic = (matrix @ (alpha * torch.cat([torch.ones_like(alpha), x, squares], -1))).split(
             [1, width, width], -1
         )

@@ -87,7 +87,8 @@ def add_up(tallies: Tensor, sites: Tensor, is_repeat: Tensor) -> Tensor:
     """Add those of the last k of ``(..., n + k, 6)`` single tallies that are repeats to their ``(..., k)`` sites."""
     new = tallies[..., -sites.shape[-1] :, :]
     deviation = new[..., FIRST] - tallies[..., FIRST].gather(-1, sites)
-    count, precision = new[..., COUNT], new[..., PRECISION]
+    count = new[..., COUNT]
+    precision = new[..., PRECISION]
     columns = [0 * count, count, count * deviation, count * deviation.square(), precision, precision * deviation]
     gains = torch.stack(columns, -1).where(is_repeat.unsqueeze(-1), 0.0)
     return tallies.scatter_add(-2, sites.unsqueeze(-1).expand_as(gains), gains)

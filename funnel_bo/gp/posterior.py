@@ -20,7 +20,8 @@ _APPEND_ROWS = 512
 # Factorising again costs about as much as changing the noise of one site in this many.
 _SITES_PER_UPDATE = 128
 # Kernel entries per chunk of queries: small enough for a CPU's cache, large enough to fill a GPU.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**18, 2**26
+_CPU_CHUNK = 2**18
+_ACCELERATOR_CHUNK = 2**26
 _LEAST_CHUNK_ROWS = 512
 
 
@@ -130,7 +131,8 @@ class Posterior:
         self, rows: Observations, noise: Tensor | None, sites: Tensor, repeated: Tensor
     ) -> tuple["Posterior", Observations]:
         """The held sites and the new rows, with each repeat folded into its site."""
-        energies, tallies = torch.cat([self.energies, rows.energies], -1), None
+        energies = torch.cat([self.energies, rows.energies], -1)
+        tallies = None
         if self._needs_tallies(noise):
             tallies = torch.cat([self._all_tallies(), single_tallies(rows.energies, noise)], -2)
         if tallies is None or self.repeats == "lowest":
@@ -174,7 +176,9 @@ class Posterior:
             return base if self.size else self
         if energies.shape[-1] > 1:
             order = torch.argsort(~fresh, dim=-1, stable=True)[..., :added]
-            rows, fresh, coordinates = rows.take(order), fresh.gather(-1, order), take_rows(coordinates, order)
+            rows = rows.take(order)
+            fresh = fresh.gather(-1, order)
+            coordinates = take_rows(coordinates, order)
         return (replace(base, wide=True) if wide else base)._append(rows, coordinates, fresh, size)
 
     def _relabelled(self, energies: Tensor, tallies: Tensor | None) -> "Posterior":
@@ -228,7 +232,8 @@ class Posterior:
         self, seen: Observations, hyperparameters: AnyHyperparameters | None = None, origin: Tensor | None = None
     ) -> "Posterior":
         """The posterior of these sites alone, which are taken to be distinct. It has their device and batch shape."""
-        settings, live = hyperparameters or self.hyperparameters, seen.energies.isfinite()
+        settings = hyperparameters or self.hyperparameters
+        live = seen.energies.isfinite()
         posterior = Posterior.empty(self.kernel, self.repeats, settings, live.shape[:-1], live.device)
         if not live.shape[-1]:
             return posterior
@@ -333,14 +338,16 @@ class Posterior:
         mean = descriptors.new_empty(len(descriptors))
         for start in range(0, len(descriptors), rows):
             part = self.project(descriptors[start : start + rows])
-            whitened[start : start + rows], mean[start : start + rows] = part.whitened, part.mean
+            whitened[start : start + rows] = part.whitened
+            mean[start : start + rows] = part.mean
         return replace(part, coordinates=self.coordinates(descriptors), whitened=whitened, mean=mean)
 
     def predict(self, descriptors: Tensor) -> tuple[Tensor, Tensor]:
         """Mean and standard deviation ``(..., m)`` at ``(m, d)`` or ``(n_models, m, d)``, in chunks."""
         if is_worth_remembering(descriptors, self.factor) and (again := self._predict_again(descriptors)) is not None:
             return again
-        n_rows, n_models = descriptors.shape[-2], self.counts.numel()
+        n_rows = descriptors.shape[-2]
+        n_models = self.counts.numel()
         models, rows = self._chunk_shape(n_rows)
         if n_rows <= rows and n_models <= models:
             projection = self.project(descriptors)
@@ -354,7 +361,8 @@ class Posterior:
             for start in range(0, n_rows, rows):
                 part = slice(start, start + rows)
                 projection = members.project(table[..., part, :])
-                mean[group][..., part], std[group][..., part] = projection.mean, projection.std
+                mean[group][..., part] = projection.mean
+                std[group][..., part] = projection.std
         return mean, std
 
     def _predict_again(self, descriptors: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -385,7 +393,8 @@ class Posterior:
             mean = torch.add(self.energies, self.alpha, alpha=-share)
             remaining = torch.rsub(self.factor.inverse_diagonal, 1, alpha=share)
         else:
-            mean, remaining = self.energies - share * self.alpha, 1 - share * self.factor.inverse_diagonal
+            mean = self.energies - share * self.alpha
+            remaining = 1 - share * self.factor.inverse_diagonal
         return mean, remaining.clamp_min_(1e-16).sqrt_().mul_(share**0.5 * self.hyperparameters.amplitude)
 
     def _chunk_shape(self, n_rows: int) -> tuple[int, int]:

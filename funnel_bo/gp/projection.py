@@ -51,7 +51,8 @@ class Projection:
     def covariance_rows(self) -> Callable[[Tensor], Tensor]:
         """A function from ``(..., k)`` indices into the table to their ``(..., k, m)`` covariances."""
         coordinates = self.coordinates.expand(*self.whitened.shape[:-1], -1)
-        columns, variance = lifted(coordinates), self.amplitude**2
+        columns = lifted(coordinates)
+        variance = self.amplitude**2
 
         def rows(index: Tensor) -> Tensor:
             prior = correlation(take_rows(coordinates, index), columns, self.wide)

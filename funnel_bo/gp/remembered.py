@@ -35,11 +35,13 @@ class RememberedTable:
 
     def catch_up(self, factor: Factor, counts: Tensor, cross: Callable[[slice], Tensor]) -> tuple[Tensor, Tensor]:
         """``cross`` gives the ``(..., k, m)`` kernel between some of the sites and the table."""
-        first, last = int(self.counts.min()), int(counts.max())
+        first = int(self.counts.min())
+        last = int(counts.max())
         if self.whitened is None or self.explained is None:
             with torch.inference_mode(False):
                 self.whitened = factor.live.new_zeros(*factor.live.shape, self.descriptors.shape[-2])
-                self.explained, first = torch.zeros_like(self.whitened[..., 0, :]), 0
+                self.explained = torch.zeros_like(self.whitened[..., 0, :])
+                first = 0
         elif torch.equal(counts, self.counts):
             first = last
         block = max(_COLUMNS_AT_ONCE // self.explained.numel(), 32)

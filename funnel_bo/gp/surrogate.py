@@ -193,7 +193,8 @@ class Surrogate:
         if not due.any():
             return posterior
         self._schedule = self._schedule.after_fitting(due, sites, posterior.width)
-        is_batch, device = posterior.counts.ndim > 0, posterior.device
+        is_batch = posterior.counts.ndim > 0
+        device = posterior.device
         index, marks = (moved(torch.from_numpy(array), device) for array in (np.flatnonzero(due), free[due]))
         seen = posterior.observations().members(index if is_batch else None).sliced(slice(sites[due].max()))
         current = posterior.hyperparameters.for_each(len(due), device)

@@ -12,7 +12,9 @@ from torch import Tensor
 from funnel_bo.hmc.integrator import Target
 from funnel_bo.structure.neighbours import nearest_distances
 
-_CONTACT, _ROOM = 1.3, 0.75  # in neighbour distances
+# In neighbour distances.
+_CONTACT = 1.3
+_ROOM = 0.75
 _SOFTNESS = 0.03  # the share of the radius beyond it at which an atom costs kT
 _BLOWN_UP = 100.0
 

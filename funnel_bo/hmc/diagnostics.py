@@ -30,7 +30,8 @@ def effective_sample_size(draws: Tensor) -> Tensor:
     if len(draws) < 4:
         return draws.new_full(draws.shape[2:], torch.nan)
     draws = _halves(draws)
-    (n, chains), (within, pooled) = draws.shape[:2], _variances(draws)
+    (n, chains) = draws.shape[:2]
+    (within, pooled) = _variances(draws)
     power = torch.fft.rfft(draws - draws.mean(0), 2 * n, dim=0).abs().square()
     autocovariance = torch.fft.irfft(power, dim=0)[:n].mean(1) / (n - 1)
     correlation = 1 - (within - autocovariance) / pooled

@@ -95,7 +95,8 @@ class Ensemble(ABC):
         """The gradient of a scalar `average` by ``inputs``, and its standard error; each shaped like ``inputs``."""
         tensors = [inputs] if isinstance(inputs, Tensor) else list(inputs)
         with torch.enable_grad():
-            mean, energies = self._mean_of(observable), self._energies(potential)
+            mean = self._mean_of(observable)
+            energies = self._energies(potential)
             average = self._estimate(mean, energies, kT)
             if average.numel() != 1:
                 raise ValueError(f"gradient_and_error needs an average of one number, got shape {list(average.shape)}")
@@ -148,7 +149,8 @@ class Ensemble(ABC):
         """``(N,)``, at the present parameters. The stored ones serve if nothing trains and nothing has changed."""
         problem = self._walkers.problem
         energy = problem.energy_of(potential)
-        samples, stored = self.positions.flatten(0, 1), self.energy.flatten()
+        samples = self.positions.flatten(0, 1)
+        stored = self.energy.flatten()
 
         def present(positions: Tensor) -> Tensor:
             return energy.with_graph(positions) + (0 if problem.sphere is None else problem.sphere.energy(positions))

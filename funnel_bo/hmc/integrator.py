@@ -39,7 +39,8 @@ def leapfrog(
     """One gradient a step. Momenta are in units of sqrt(mass kT), and ``step`` is the step size over
     sqrt(mass), so a zero in it freezes a coordinate. A chain that meets a non-finite energy ends on one."""
     kick = step / -(per_chain(kT, step) if isinstance(kT, Tensor) else kT)
-    positions, gradient = state.positions, state.gradient
+    positions = state.positions
+    gradient = state.gradient
     failed = torch.zeros_like(state.energy)
     for index in range(n_steps):
         momentum = torch.addcmul(momentum, kick, gradient, value=1.0 if index else 0.5)

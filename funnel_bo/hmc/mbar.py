@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 _ENTRIES_PER_CHUNK = 2**20
-_MOST_ITERATIONS, _TOLERANCE = 200, 1e-9
+_MOST_ITERATIONS = 200
+_TOLERANCE = 1e-9
 _LONGEST_STEP = 2.0
 
 

@@ -21,7 +21,8 @@ from funnel_bo.hmc.walkers import Counter, Settings, Walkers
 MAX_RUNGS = 1000
 _LEAST_WARMUP = 200
 # A crystal outlives the temperature at which it stops being stable. So a new ladder starts this much hotter.
-_OVERHEATING, _OVERHEATED_SHARE = 1.3, 0.4
+_OVERHEATING = 1.3
+_OVERHEATED_SHARE = 0.4
 _ROUNDING = 1e-6  # a kT in single precision may miss the ladder's end by this share
 
 
@@ -121,7 +122,8 @@ def _run(
     n_warmup = max(n_samples * thin // 3, _LEAST_WARMUP) if n_warmup is None else checks.integer("n_warmup", n_warmup)
     walkers.check_room(n_samples)
     counter = Counter(progress, n_warmup + n_samples * thin)
-    kT, n_overheated = exchanges.kT, int(overheated_share * n_warmup)
+    kT = exchanges.kT
+    n_overheated = int(overheated_share * n_warmup)
     for temperatures, count in ((np.minimum(_OVERHEATING * kT, kT[-1]), n_overheated), (kT, n_warmup - n_overheated)):
         exchanges.kT = temperatures
         walkers = walkers.at(temperatures).warmed_up(count, exchanges.rng, counter, exchanges)

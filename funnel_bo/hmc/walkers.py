@@ -100,7 +100,9 @@ class Walkers:
     ) -> "Walkers":
         if n_warmup == 0:
             return self
-        state, tuning, free = self.state, self.tuning, self.problem.free
+        state = self.state
+        tuning = self.tuning
+        free = self.problem.free
         adapter = DualAveraging.around(tuning.step_size)
         updates = {int(share * n_warmup) for share in _MASS_UPDATES} if n_warmup >= _LEAST_WARMUP_FOR_MASS else set()
         recent: list[Tensor] = []
@@ -143,7 +145,8 @@ class Walkers:
         self, n_samples: int, thin: int, rng: np.random.Generator, counter: Counter, between: Between | None = None
     ) -> tuple["Walkers", Draws]:
         """Keep the end of every ``thin``-th trajectory."""
-        state, start = self.state, self.problem.start
+        state = self.state
+        start = self.problem.start
         positions = start.new_empty(n_samples, *start.shape)
         energy = start.new_empty(n_samples, len(start))
         acceptance = torch.zeros_like(state.energy)

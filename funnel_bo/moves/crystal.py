@@ -10,7 +10,8 @@ from funnel_bo.system.elements import IS_METAL
 _FCC = np.array([[0, 0, 0], [0, 2, 2], [2, 0, 2], [2, 2, 0]]) / 4
 # Two sublattices in a unit cube: rock salt, caesium chloride (or bcc), and zinc blende (or diamond).
 _CRYSTALS = ((_FCC, _FCC + 0.5), (_FCC[:1], _FCC[:1] + 0.5), (_FCC, _FCC + 0.25))
-_OF_A_SALT, _OF_OTHERS = (0.7, 0.1, 0.2), (0.2, 0.4, 0.4)
+_OF_A_SALT = (0.7, 0.1, 0.2)
+_OF_OTHERS = (0.2, 0.4, 0.4)
 _ASPECTS = (1.0, 1.0, 1.0, 0.8, 1.25, 0.65, 1.5)
 
 

@@ -32,11 +32,13 @@ def _place_orbit(atoms: np.ndarray, n: int, most: int, orbit: np.ndarray, turn: 
 @helper
 def _score(points: np.ndarray, site: int, local: np.ndarray, n_near: int, straightness: float) -> tuple[float, int]:
     """A site's pair energy, less a bonus for each straight row that it extends; and the terms used."""
-    score, terms = 0.0, 0
+    score = 0.0
+    terms = 0
     for j in range(n_near):
         r2 = squared_distance(points, site, local, j)
         if r2 < RANGE**2:
-            score, terms = score + pair_energy(r2), terms + 1
+            score = score + pair_energy(r2)
+            terms = terms + 1
             if r2 < 1.44:
                 x, y, z = (
                     2 * local[j, 0] - points[site, 0],
@@ -50,7 +52,8 @@ def _score(points: np.ndarray, site: int, local: np.ndarray, n_near: int, straig
 @helper
 def _update_sites(points: np.ndarray, scores: np.ndarray, first: int, end: int, atom: int) -> tuple[int, int]:
     """Add a new atom's pair energies, and drop the sites that it blocks. Returns the new end, and the terms used."""
-    x, y, z, terms = points[atom, 0], points[atom, 1], points[atom, 2], 0
+    x, y, z = points[atom, 0], points[atom, 1], points[atom, 2]
+    terms = 0
     for s in range(np.uint64(first), np.uint64(end)):
         r2 = (points[s, 0] - x) ** 2 + (points[s, 1] - y) ** 2 + (points[s, 2] - z) ** 2
         scores[s] += pair_energy(r2) if r2 > TOO_CLOSE**2 else np.inf
@@ -58,12 +61,8 @@ def _update_sites(points: np.ndarray, scores: np.ndarray, first: int, end: int, 
     for s in range(end - 1, first - 1, -1):
         if scores[np.uint64(s)] == np.inf:
             end -= 1
-            points[s, 0], points[s, 1], points[s, 2], scores[s] = (
-                points[end, 0],
-                points[end, 1],
-                points[end, 2],
-                scores[end],
-            )
+            points[s, 0], points[s, 1], points[s, 2] = points[end, 0], points[end, 1], points[end, 2]
+            scores[s] = scores[end]
     return end, terms
 
 
@@ -84,8 +83,11 @@ def grow(
     Each step takes the site with the lowest score plus noise plus a pull to the seed's centre. Returns
     how many atoms were placed, which is fewer than asked only if no site is left, and the pair terms used.
     """
-    orbit, scores, middle = np.empty((_MAX_ORDER, 3)), np.empty(len(points)), np.zeros((1, 3))
-    near, local = np.empty(size + 1, np.int64), np.empty((3, size)).T
+    orbit = np.empty((_MAX_ORDER, 3))
+    scores = np.empty(len(points))
+    middle = np.zeros((1, 3))
+    near = np.empty(size + 1, np.int64)
+    local = np.empty((3, size)).T
     n = terms = known = 0
     for row in range(len(seed)):
         orbit[0, 0], orbit[0, 1], orbit[0, 2] = seed[row, 0], seed[row, 1], seed[row, 2]
@@ -99,19 +101,23 @@ def grow(
             end, used = _update_sites(points, scores, size, end, new)
             terms += used
         for new in range(known, n):
-            old, end = end, add_sites(points, n, new, size, end, near, local)
+            old = end
+            end = add_sites(points, n, new, size, end, near, local)
             n_near = gather_near(points, n, new, 1 + RANGE, near, local) if end > old else 0
             for s in range(old, end):
                 score, used = _score(points, s, local, n_near, straightness)
-                scores[s], terms = score + pull * squared_distance(points, s, middle, 0), terms + used
+                scores[s] = score + pull * squared_distance(points, s, middle, 0)
+                terms = terms + used
         if end == size:
             break
-        best, lowest = size, np.inf
+        best = size
+        lowest = np.inf
         for s in range(size, end):
             if scores[np.uint64(s)] < lowest:
                 value = scores[s] + noise * uniform(random)
                 if value < lowest:
-                    best, lowest = s, value
+                    best = s
+                    lowest = value
         known = n
         for images in (order, 1):  # if the orbit does not fit, the atom goes in alone
             orbit[0, 0], orbit[0, 1], orbit[0, 2] = points[best, 0], points[best, 1], points[best, 2]

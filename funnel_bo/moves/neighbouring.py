@@ -24,14 +24,16 @@ def _least_bound_first(bodies: Bodies, positions: np.ndarray, rng: np.random.Gen
 
 def carried_over(source: Bodies, positions: np.ndarray, target: Bodies, rng: np.random.Generator) -> np.ndarray:
     """Positions for ``target`` that keep as much of ``positions`` as they can. Both have the same support."""
-    have, want = _kinds(source), _kinds(target)
+    have = _kinds(source)
+    want = _kinds(target)
     surplus = Counter(have) - Counter(want)
     is_exchange = len(have) == len(want)
     order = rng.permutation(len(have)) if is_exchange else _least_bound_first(source, positions, rng)
     kept: dict[Kind, list[np.ndarray]] = {kind: [] for kind in want + have}
     freed = []  # the places of loose atoms, which atoms of another element may take
     for body in order:
-        kind, place = have[body], positions[source.members[body]]
+        kind = have[body]
+        place = positions[source.members[body]]
         if surplus[kind] > 0:
             surplus[kind] -= 1
             freed += [place] * (len(place) == 1)

@@ -87,7 +87,8 @@ class SwapEvidence:
         if not swaps:
             return self
         changes, energies = (np.array(column) for column in zip(*swaps, strict=True))
-        gram, moment = changes.T @ changes, changes.T @ energies.clip(-2, 2)
+        gram = changes.T @ changes
+        moment = changes.T @ energies.clip(-2, 2)
         return SwapEvidence(_MEMORY * self.gram + gram, _MEMORY * self.moment + moment, self.count + len(swaps))
 
     def weights(self) -> np.ndarray:
@@ -106,8 +107,10 @@ def reorder(
     all_at_once: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Make one promising swap, then any that the model favours. Returns the positions and the change of features."""
-    lattice, occupants = Lattice(positions, survey, species.max() + 1), species.copy()
-    site_of, moved = np.arange(len(species)), np.zeros(len(species), bool)
+    lattice = Lattice(positions, survey, species.max() + 1)
+    occupants = species.copy()
+    site_of = np.arange(len(species))
+    moved = np.zeros(len(species), bool)
     for step in range(1 + len(species) // 4 if all_at_once or rng.random() < _FOLLOW_UP else 1):
         change = lattice.swap_energies(occupants, weights)
         change[moved] = change[:, moved] = np.inf
@@ -115,5 +118,7 @@ def reorder(
         i, j = divmod(int((change - luck - luck[:, None]).argmin()), len(species))
         if step and not change[i, j] < -0.02:
             break
-        occupants[[i, j]], site_of[[i, j]], moved[[i, j]] = occupants[[j, i]], [j, i], True
+        occupants[[i, j]] = occupants[[j, i]]
+        site_of[[i, j]] = [j, i]
+        moved[[i, j]] = True
     return positions[site_of], lattice.features(occupants) - lattice.features(species)

@@ -11,7 +11,9 @@ from funnel_bo.system.lattice import Lattice, lattice_of, separation
 from funnel_bo.system.support import upper_side
 from funnel_bo.system.system import System
 
-TOUCHING, CLASHING = 1.25, 0.88  # of two atoms' contact distance
+# Of two atoms' contact distance.
+TOUCHING = 1.25
+CLASHING = 0.88
 _COLLAPSING = 0.7
 _CLASH_PRICE = 30.0  # in contacts
 _CLOSED_SHELL_GAP = 1.2  # Angstrom beyond their radii, between a molecule and another non-metal

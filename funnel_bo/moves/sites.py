@@ -30,11 +30,13 @@ def room_for(n: int) -> np.ndarray:
 @helper
 def atoms_near(atoms: np.ndarray, n: int, centre: int, radius: float, near: np.ndarray) -> int:
     """List in ``near`` those of the first n atoms within ``radius`` of one of them."""
-    x, y, z, count = atoms[centre, 0], atoms[centre, 1], atoms[centre, 2], 0
+    x, y, z = atoms[centre, 0], atoms[centre, 1], atoms[centre, 2]
+    count = 0
     for j in range(n):
         near[j] = (atoms[j, 0] - x) ** 2 + (atoms[j, 1] - y) ** 2 + (atoms[j, 2] - z) ** 2 < radius * radius
     for j in range(n):
-        is_near, near[count] = near[j], j
+        is_near = near[j]
+        near[count] = j
         count += is_near
     return count
 
@@ -61,7 +63,8 @@ def any_within(points: np.ndarray, start: int, end: int, x: float, y: float, z: 
 def add_sites(points: np.ndarray, n: int, i: int, first: int, end: int, near: np.ndarray, local: np.ndarray) -> int:
     """The first n ``points`` are atoms, and those from ``first`` up to ``end`` are sites. Append the free sites on
     triangles whose last atom is i, and return the new end. ``near`` and ``local`` are scratch."""
-    n_near, n_corners = gather_near(points, n, i, 1 + TOO_CLOSE, near, local), 0
+    n_near = gather_near(points, n, i, 1 + TOO_CLOSE, near, local)
+    n_corners = 0
     for a in range(n_near):
         is_corner = (near[a] < i) & (squared_distance(points, i, local, a) < _EDGE**2)
         near[n_corners] = a
@@ -73,7 +76,9 @@ def add_sites(points: np.ndarray, n: int, i: int, first: int, end: int, near: np
         for b in range(a):
             k = np.uint64(near[b])
             vx, vy, vz = local[k, 0] - ox, local[k, 1] - oy, local[k, 2] - oz
-            uu, vv, uv = ux * ux + uy * uy + uz * uz, vx * vx + vy * vy + vz * vz, ux * vx + uy * vy + uz * vz
+            uu = ux * ux + uy * uy + uz * uz
+            vv = vx * vx + vy * vy + vz * vz
+            uv = ux * vx + uy * vy + uz * vz
             gram = uu * vv - uv * uv
             if (uu + vv - 2 * uv > _EDGE**2) | (gram < 1e-3):
                 continue

@@ -9,14 +9,23 @@ import numpy as np
 from funnel_bo._support.compiled import helper, jit, stream, uniform
 from funnel_bo.moves.sites import RANGE, add_sites, pair_energy, room_for
 
-_INDEX_BITS, _STEPS_PER_BOND = 14, 128  # room for 16,384 sites and energies up to 1,024
+_INDEX_BITS = 14  # room for 16,384 sites
+_STEPS_PER_BOND = 128  # and for energies up to 1,024
 _BOND = _STEPS_PER_BOND << _INDEX_BITS
 _NEVER = np.int32(2**31 - 1)
-_EMPTY, _OCCUPIED = np.int32(1), np.int32(-1)  # the sign under which each is ranked
-_ADD, _REMOVE = np.int32(1), np.int32(-1)
-_MOST_LIFTED, _SWEEPS, _SHUFFLE_STEPS = 8, 1.3, 12
-_LIFT_NOISE, _PLACE_NOISE, _EVICTION = 2.0, 0.7, 1.5
-_HOT, _COLD = 0.55, 0.05
+# The sign under which each is ranked.
+_EMPTY = np.int32(1)
+_OCCUPIED = np.int32(-1)
+_ADD = np.int32(1)
+_REMOVE = np.int32(-1)
+_MOST_LIFTED = 8
+_SWEEPS = 1.3
+_SHUFFLE_STEPS = 12
+_LIFT_NOISE = 2.0
+_PLACE_NOISE = 0.7
+_EVICTION = 1.5
+_HOT = 0.55
+_COLD = 0.05
 
 
 @helper
@@ -29,14 +38,16 @@ def _toggle(
     points: np.ndarray, table: np.ndarray, tabled: np.ndarray, field: np.ndarray, site: int, sign: np.int32
 ) -> int:
     """Add or remove one site's pair energies with all others, which are computed on first use."""
-    row, terms = table[site], 0
+    row = table[site]
+    terms = 0
     if not tabled[site]:
         x, y, z = points[site, 0], points[site, 1], points[site, 2]
         for other in range(len(row)):
             r2 = (points[other, 0] - x) ** 2 + (points[other, 1] - y) ** 2 + (points[other, 2] - z) ** 2
             row[other] = _fixed(pair_energy(r2))
             terms += (r2 < RANGE**2) & (not tabled[other])
-        row[site], tabled[site] = 0, True
+        row[site] = 0
+        tabled[site] = True
     for other in range(len(row)):
         field[other] += sign * row[other]
     return terms
@@ -68,17 +79,25 @@ def _anneal(
     A step lifts a few weakly bound atoms and puts them on good sites. Returns the pair model's gain, and
     the pair terms used. To ``shuffle`` is to stay cold and take the last arrangement rather than the best.
     """
-    near, local, size = np.empty(n + 1, np.int64), np.empty((3, n)).T, n
+    near = np.empty(n + 1, np.int64)
+    local = np.empty((3, n)).T
+    size = n
     for atom in range(n):
         size = add_sites(points, n, atom, n, size, near, local)
     index_mask = (1 << _INDEX_BITS) - 1
-    table, tabled = np.empty((size, size), np.int32), np.zeros(size, np.bool_)
-    rows, noise = np.zeros((4, size), np.int32), np.empty((2, 2 * size), np.int32)
+    table = np.empty((size, size), np.int32)
+    tabled = np.zeros(size, np.bool_)
+    rows = np.zeros((4, size), np.int32)
+    noise = np.empty((2, 2 * size), np.int32)
     field, status, saved_field, saved_status = rows[0], rows[1], rows[2], rows[3]  # field: binding energies
     for index in range(2 * size):
         draw = uniform(random)
-        noise[0, index], noise[1, index] = _fixed(_LIFT_NOISE * draw), _fixed(_PLACE_NOISE * draw)
-    lifted, terms, total, lowest_total = np.empty(_MOST_LIFTED, np.int64), 0, 0, 0
+        noise[0, index] = _fixed(_LIFT_NOISE * draw)
+        noise[1, index] = _fixed(_PLACE_NOISE * draw)
+    lifted = np.empty(_MOST_LIFTED, np.int64)
+    terms = 0
+    total = 0
+    lowest_total = 0
     for site in range(size):
         status[site] = best[site] = _OCCUPIED if site < n else _EMPTY
         if site < n:
@@ -86,17 +105,22 @@ def _anneal(
     for step in range(steps):
         _copy(saved_field, field)
         _copy(saved_status, status)
-        count, change = min(1 + int(_MOST_LIFTED * uniform(random)), n // 3 + 1), 0
+        count = min(1 + int(_MOST_LIFTED * uniform(random)), n // 3 + 1)
+        change = 0
         for k in range(count):
             lifted[k] = site = _lowest(field, status, _OCCUPIED, noise[0], random) & index_mask
-            status[site], change = 0, change - field[site]
+            status[site] = 0
+            change = change - field[site]
             _toggle(points, table, tabled, field, site, _REMOVE)
         for k in range(count):
-            site, offer = lifted[k], _lowest(field, status, _EMPTY, noise[1], random)
+            site = lifted[k]
+            offer = _lowest(field, status, _EMPTY, noise[1], random)
             # The first half are pushed off their old sites, or most steps would put everything back.
             if offer < field[site] + (_EVICTION * _BOND if 2 * k < count else 0.0):
-                status[site], site = _EMPTY, offer & index_mask
-            status[site], change = _OCCUPIED, change + field[site]
+                status[site] = _EMPTY
+                site = offer & index_mask
+            status[site] = _OCCUPIED
+            change = change + field[site]
             terms += _toggle(points, table, tabled, field, site, _ADD)
         temperature = _COLD if shuffle else _HOT + (_COLD - _HOT) * step / steps
         if change < -_BOND * temperature * np.log(uniform(random) + 1e-300):

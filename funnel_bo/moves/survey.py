@@ -10,21 +10,27 @@ from funnel_bo.structure.cna import OTHER, environment, signature
 
 BOND = 1.22
 MAX_NEIGHBOURS = 20
-ENVIRONMENTS, COORDINATIONS, SIGNATURES = slice(0, 5), slice(5, 15), slice(15, 24)
-_FIRST_COORDINATION, _FIRST_SIGNATURE = COORDINATIONS.start, SIGNATURES.start
+ENVIRONMENTS = slice(0, 5)
+COORDINATIONS = slice(5, 15)
+SIGNATURES = slice(15, 24)
+_FIRST_COORDINATION = COORDINATIONS.start
+_FIRST_SIGNATURE = SIGNATURES.start
 _SIGNATURES = (421, 422, 552, 311, 322, 211, 200, 432)
 
 
 @jit
 def _survey(x: np.ndarray, neighbours: np.ndarray, coordination: np.ndarray, counts: np.ndarray) -> None:
     n = len(x)
-    near, place, links = np.empty(n + 1, np.int64), np.zeros(n, np.int64), np.empty(MAX_NEIGHBOURS, np.int64)
+    near = np.empty(n + 1, np.int64)
+    place = np.zeros(n, np.int64)
+    links = np.empty(MAX_NEIGHBOURS, np.int64)
     signatures = np.empty(MAX_NEIGHBOURS, np.int64)
     for i in range(n):
         for a in range(atoms_near(x, i, i, BOND, near)):
             j = near[a]
             if coordination[i] < MAX_NEIGHBOURS and coordination[j] < MAX_NEIGHBOURS:
-                neighbours[i, coordination[i]], neighbours[j, coordination[j]] = j, i
+                neighbours[i, coordination[i]] = j
+                neighbours[j, coordination[j]] = i
                 coordination[i] += 1
                 coordination[j] += 1
     for i in range(n):
@@ -32,7 +38,8 @@ def _survey(x: np.ndarray, neighbours: np.ndarray, coordination: np.ndarray, cou
         for a in range(size):
             place[neighbours[i, a]] = 1 << a
         for a in range(size):
-            j, mask = neighbours[i, a], 0
+            j = neighbours[i, a]
+            mask = 0
             for b in range(coordination[j]):
                 mask |= place[neighbours[j, b]]
             links[a] = mask
@@ -52,22 +59,28 @@ def _survey(x: np.ndarray, neighbours: np.ndarray, coordination: np.ndarray, cou
 @jit
 def pair_model_energy(x: np.ndarray) -> tuple[float, int]:
     """The energy of the generic pair model, and the terms used."""
-    near, energy, terms = np.empty(len(x) + 1, np.int64), 0.0, 0
+    near = np.empty(len(x) + 1, np.int64)
+    energy = 0.0
+    terms = 0
     for i in range(len(x)):
         for a in range(atoms_near(x, i, i, RANGE, near)):
-            energy, terms = energy + min(pair_energy(squared_distance(x, i, x, near[a])), 1.0), terms + 1
+            energy = energy + min(pair_energy(squared_distance(x, i, x, near[a])), 1.0)
+            terms = terms + 1
     return energy, terms
 
 
 @jit
 def is_whole(x: np.ndarray, closest: float, farthest: float) -> bool:
     """Whether no two atoms are nearer than ``closest``, and links under ``farthest`` join them all."""
-    parents, near, pieces = np.arange(len(x)), np.empty(len(x) + 1, np.int64), len(x)
+    parents = np.arange(len(x))
+    near = np.empty(len(x) + 1, np.int64)
+    pieces = len(x)
     for i in range(len(x)):
         for a in range(atoms_near(x, i, i, farthest, near)):
             if squared_distance(x, i, x, near[a]) < closest * closest:
                 return False
-            first, second = root_of(parents, i), root_of(parents, near[a])
+            first = root_of(parents, i)
+            second = root_of(parents, near[a])
             parents[first] = second
             pieces -= first != second
     return pieces == 1

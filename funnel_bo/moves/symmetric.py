@@ -12,7 +12,8 @@ from funnel_bo.moves.rotations import rotation
 _MERGED = 0.75  # of a bond: images this near their original are one atom, on a symmetry element
 _CLOSEST = 0.8  # of two atoms' contact distance
 _X, _Z = np.eye(3)[[0, 2]]
-_FLAT_SHARE, _HOLLOW_SHARE = 0.15, 0.2
+_FLAT_SHARE = 0.15
+_HOLLOW_SHARE = 0.2
 _FLAT_UP_TO = 40  # atoms
 
 

@@ -125,7 +125,8 @@ class CompiledPotential(HostPotential):
         if self._symbols is not None and positions.shape[1] != len(self._symbols):
             raise ValueError(f"positions must hold {len(self._symbols)} atoms, got {positions.shape[1]}")
         by_axis = np.array(positions.transpose(0, 2, 1), dtype=np.float64, order="C")
-        energy, gradient = np.empty(len(by_axis)), np.empty_like(by_axis)
+        energy = np.empty(len(by_axis))
+        gradient = np.empty_like(by_axis)
         kernels.evaluate_batch(self.kind, parameters, by_axis, energy, gradient)
         return energy, np.ascontiguousarray(gradient.transpose(0, 2, 1))
 

@@ -11,7 +11,8 @@ from funnel_bo._support.compiled import dot, helper, inlined, jit, multiply_add
 
 LENNARD_JONES, MORSE, SUTTON_CHEN, GUPTA = range(4)
 MAX_POWER = 31
-_LOG2_HIGH, _LOG2_LOW = 0.6931471803691238, 1.9082149292705877e-10
+_LOG2_HIGH = 0.6931471803691238
+_LOG2_LOW = 1.9082149292705877e-10
 _TAYLOR = tuple(1 / math.factorial(k) for k in range(13))
 
 
@@ -33,7 +34,8 @@ def _exp(x: float) -> float:
     """exp to 1e-14 in plain arithmetic; a call to the C library would keep the loop from vectorising."""
     x = -700.0 if x < -700.0 else (700.0 if x > 700.0 else x)
     k = np.floor(multiply_add(x, 1 / math.log(2), 0.5))
-    r, c = multiply_add(k, -_LOG2_LOW, multiply_add(k, -_LOG2_HIGH, x)), _TAYLOR
+    r = multiply_add(k, -_LOG2_LOW, multiply_add(k, -_LOG2_HIGH, x))
+    c = _TAYLOR
     tail = _cubic(r, c[6], c[7], c[8], _cubic(r, c[9], c[10], c[11], c[12]))
     series = _cubic(r, c[0], c[1], c[2], _cubic(r, c[3], c[4], c[5], tail))
     return series * _float_from_bits(np.int64(np.int32(k) + 1023) << 52)
@@ -56,10 +58,12 @@ def _pair_sum(is_morse: bool, is_alloy: bool, table: np.ndarray, x: np.ndarray, 
     Each pair is visited twice, and the inner loop adds to its own atom's sums, so that it vectorises.
     """
     n = x.shape[1]
-    depth, b = table[0, 0, 0], table[0, 1, 0]
+    depth = table[0, 0, 0]
+    b = table[0, 1, 0]
     rate = b / table[0, 2, 0] if is_morse else 0.0
     squared = b * b
-    energies, gx, gy, gz = np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(n)
+    energies = np.zeros(n)
+    gx, gy, gz = np.zeros(n), np.zeros(n), np.zeros(n)
     for i in range(n):
         xi, yi, zi = x[0, i], x[1, i], x[2, i]
         own = int(table[0, -1, i]) if is_alloy else 0
@@ -92,7 +96,9 @@ def _pair_sum(is_morse: bool, is_alloy: bool, table: np.ndarray, x: np.ndarray, 
     factor = 2 * depth * rate if is_morse else 48 * depth / squared
     energy = 0.0
     for i in range(n):
-        gradient[0, i], gradient[1, i], gradient[2, i] = factor * gx[i], factor * gy[i], factor * gz[i]
+        gradient[0, i] = factor * gx[i]
+        gradient[1, i] = factor * gy[i]
+        gradient[2, i] = factor * gz[i]
         energy += energies[i]
     return (0.5 if is_morse else 2.0) * depth * energy
 
@@ -104,13 +110,22 @@ def _embedded_sum(is_gupta: bool, is_alloy: bool, table: np.ndarray, x: np.ndarr
     For Gupta f and h are exponentials with the rates p and q, and otherwise they are those powers.
     """
     n = x.shape[1]
-    repulsion, cohesion, p, q, r0 = table[0, 0, 0], table[0, 1, 0], table[0, 2, 0], table[0, 3, 0], table[0, 4, 0]
+    repulsion = table[0, 0, 0]
+    cohesion = table[0, 1, 0]
+    p = table[0, 2, 0]
+    q = table[0, 3, 0]
+    r0 = table[0, 4, 0]
     if is_alloy:  # these go into each term
         repulsion = cohesion = p = q = 1.0
     per_r0 = 1 / r0
     energy = 0.0
-    f, h, per_length, slopes, ones = np.empty(n), np.empty(n), np.empty(n), np.empty(n), np.ones(n)
-    dx, dy, dz, gx, gy, gz = np.empty(n), np.empty(n), np.empty(n), np.zeros(n), np.zeros(n), np.zeros(n)
+    f = np.empty(n)
+    h = np.empty(n)
+    per_length = np.empty(n)
+    slopes = np.empty(n)
+    ones = np.ones(n)
+    dx, dy, dz = np.empty(n), np.empty(n), np.empty(n)
+    gx, gy, gz = np.zeros(n), np.zeros(n), np.zeros(n)
     for i in range(n):
         xi, yi, zi = x[0, i], x[1, i], x[2, i]
         own = int(table[0, -1, i]) if is_alloy else 0
@@ -119,15 +134,19 @@ def _embedded_sum(is_gupta: bool, is_alloy: bool, table: np.ndarray, x: np.ndarr
             other = np.float64(j != i)
             r = np.sqrt(multiply_add(ux, ux, multiply_add(uy, uy, multiply_add(uz, uz, 1 - other))))
             inverse = other / r
-            dx[j], dy[j], dz[j] = ux, uy, uz
+            dx[j] = ux
+            dy[j] = uy
+            dz[j] = uz
             p_j, q_j, r0_j = (table[own, 2, j], table[own, 3, j], table[own, 4, j]) if is_alloy else (p, q, r0)
             if is_gupta:
                 per_r0_j = 1 / r0_j if is_alloy else per_r0
                 shortfall = multiply_add(-r, per_r0_j, 1.0)
-                f[j], h[j] = other * _exp(p_j * shortfall), other * _exp(q_j * shortfall)
+                f[j] = other * _exp(p_j * shortfall)
+                h[j] = other * _exp(q_j * shortfall)
                 per_length[j] = inverse * per_r0_j
             else:
-                f[j], h[j] = _power(r0_j * inverse, int(p_j)), _power(r0_j * inverse, int(q_j))
+                f[j] = _power(r0_j * inverse, int(p_j))
+                h[j] = _power(r0_j * inverse, int(q_j))
                 per_length[j] = inverse * inverse
         if is_alloy:
             for j in range(n):
@@ -150,7 +169,9 @@ def _embedded_sum(is_gupta: bool, is_alloy: bool, table: np.ndarray, x: np.ndarr
         gy[i] += dot(slopes, dy)
         gz[i] += dot(slopes, dz)
     for i in range(n):
-        gradient[0, i], gradient[1, i], gradient[2, i] = gx[i], gy[i], gz[i]
+        gradient[0, i] = gx[i]
+        gradient[1, i] = gy[i]
+        gradient[2, i] = gz[i]
     return energy
 
 

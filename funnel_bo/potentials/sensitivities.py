@@ -19,7 +19,8 @@ def _add_pair_terms(kind: int, by_pair: np.ndarray, species: np.ndarray, x: np.n
                 slopes[0, a, b] += 4 * s6 * (s6 - 1)
                 slopes[1, a, b] += 24 * epsilon * s6 * (2 * s6 - 1) / sigma
             else:
-                rho, r0 = by_pair[1, a, b], by_pair[2, a, b]
+                rho = by_pair[1, a, b]
+                r0 = by_pair[2, a, b]
                 u = np.exp(rho * (1 - r / r0))
                 by_exponent = 2 * epsilon * u * (u - 1)
                 slopes[0, a, b] += u * (u - 2)
@@ -31,14 +32,17 @@ def _add_pair_terms(kind: int, by_pair: np.ndarray, species: np.ndarray, x: np.n
 def _add_embedded_terms(kind: int, by_pair: np.ndarray, species: np.ndarray, x: np.ndarray, slopes: np.ndarray) -> None:
     """Both forms have f = exp(p t) and h = exp(q t), with t = 1 - r / r0 for Gupta and log(r0 / r) otherwise."""
     n = len(x)
-    t, t_by_r0, h = np.empty(n), np.empty(n), np.empty(n)
+    t = np.empty(n)
+    t_by_r0 = np.empty(n)
+    h = np.empty(n)
     for i in range(n):
         a = species[i]
         density = 0.0
         for j in range(n):
             if j != i:
                 b = species[j]
-                r, r0 = np.sqrt(squared_distance(x, i, x, j)), by_pair[4, a, b]
+                r = np.sqrt(squared_distance(x, i, x, j))
+                r0 = by_pair[4, a, b]
                 t[j], t_by_r0[j] = (1 - r / r0, r / r0**2) if kind == GUPTA else (np.log(r0 / r), 1 / r0)
                 h[j] = np.exp(by_pair[3, a, b] * t[j])
                 density += by_pair[1, a, b] ** 2 * h[j]
@@ -46,7 +50,10 @@ def _add_embedded_terms(kind: int, by_pair: np.ndarray, species: np.ndarray, x: 
         for j in range(n):
             if j != i:
                 b = species[j]
-                repulsion, cohesion, p, q = by_pair[0, a, b], by_pair[1, a, b], by_pair[2, a, b], by_pair[3, a, b]
+                repulsion = by_pair[0, a, b]
+                cohesion = by_pair[1, a, b]
+                p = by_pair[2, a, b]
+                q = by_pair[3, a, b]
                 f = np.exp(p * t[j])
                 bonding = by_density * cohesion**2 * h[j]
                 slopes[0, a, b] += f

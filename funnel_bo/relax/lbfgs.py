@@ -96,22 +96,23 @@ def _set_trial(vectors: np.ndarray, factor: float) -> None:
 @helper
 def _accept(state: np.ndarray, vectors: np.ndarray, pairs: np.ndarray, bonds: np.ndarray, energy: float) -> None:
     s = state[0]
-    step, gradient, new_gradient = vectors[_STEP], vectors[GRADIENT], vectors[TRIAL_GRADIENT]
+    step = vectors[_STEP]
+    gradient = vectors[GRADIENT]
+    new_gradient = vectors[TRIAL_GRADIENT]
     curvature = dot(step, new_gradient) - dot(step, gradient) if s.steps >= 0 else 0.0
     if curvature > 1e-30:
         slot = s.stored % _MEMORY
         for index in range(len(step)):
-            vectors[_S + slot, index], vectors[_Y + slot, index] = (
-                step[index],
-                new_gradient[index] - gradient[index],
-            )
+            vectors[_S + slot, index] = step[index]
+            vectors[_Y + slot, index] = new_gradient[index] - gradient[index]
         s.rho[slot] = 1 / curvature
         s.stored += 1
     elif s.steps >= 0:
         s.stored = 0
         s.stiffness *= 0.5  # concave along the step: go faster
     for index in range(len(step)):
-        vectors[POINT, index], gradient[index] = vectors[TRIAL, index], new_gradient[index]
+        vectors[POINT, index] = vectors[TRIAL, index]
+        gradient[index] = new_gradient[index]
     if s.steps < 0 or _largest(vectors[POINT], -1.0, vectors[_ANCHOR]) > _REBUILD_AFTER:
         s.bonds = springs.build(vectors[POINT].reshape(3, -1), pairs, bonds)
         s.pair_terms += s.bonds
@@ -132,7 +133,8 @@ def _accept(state: np.ndarray, vectors: np.ndarray, pairs: np.ndarray, bonds: np
 @helper
 def _choose_step(state: np.ndarray, vectors: np.ndarray, pairs: np.ndarray, bonds: np.ndarray) -> float:
     """The two-loop recursion (Nocedal and Wright, algorithm 7.4). Returns the fall that it predicts."""
-    s, step = state[0], vectors[_STEP]
+    s = state[0]
+    step = vectors[_STEP]
     oldest = max(s.stored - _MEMORY, 0)
     for index in range(len(step)):
         step[index] = -vectors[GRADIENT, index]
@@ -164,7 +166,8 @@ def advance(state: np.ndarray, vectors: np.ndarray, pairs: np.ndarray, bonds: np
     shrink = 0.5
     if accepted and s.steps >= 0:
         change = energy - s.energy
-        before, after = dot(vectors[GRADIENT], vectors[_STEP]), dot(vectors[TRIAL_GRADIENT], vectors[_STEP])
+        before = dot(vectors[GRADIENT], vectors[_STEP])
+        after = dot(vectors[TRIAL_GRADIENT], vectors[_STEP])
         # An energy that the slopes at both ends cannot explain comes from a faulty call, or follows one.
         allowed = 2 * (abs(before) + abs(after)) + 0.3
         failed = change < -allowed or (change > allowed and _largest(vectors[_STEP], 0.0, vectors[_STEP]) < 0.02)
@@ -172,7 +175,8 @@ def advance(state: np.ndarray, vectors: np.ndarray, pairs: np.ndarray, bonds: np
         if change > 0:
             shrink = min(max(-before / (2 * (change - before)), 0.1), 0.5)
         if failed and s.steps == 0:  # the starting energy may be the faulty one, so ask for it again
-            s.steps, shrink = -1, 0.0
+            s.steps = -1
+            shrink = 0.0
     s.failures += failed
     s.failures_in_a_row = s.failures_in_a_row + 1 if failed else (s.failures_in_a_row if s.steps < 0 else 0)
     if s.failures_in_a_row >= _MAX_FAILURES:
@@ -210,8 +214,11 @@ def run_compiled(
     scales: np.ndarray,
 ) -> int:
     """Drive `advance` with a built-in potential, with no Python in the loop."""
-    length, unit, zero = scales[0], scales[1], scales[2]
-    trial, gradient = vectors[TRIAL], vectors[TRIAL_GRADIENT]
+    length = scales[0]
+    unit = scales[1]
+    zero = scales[2]
+    trial = vectors[TRIAL]
+    gradient = vectors[TRIAL_GRADIENT]
     real = np.empty(len(trial))
     status = RUNNING
     while status == RUNNING:

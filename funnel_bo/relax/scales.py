@@ -108,9 +108,11 @@ def _balanced_scale(probe: _Probe, shape: np.ndarray, guess: float, is_bumpy: bo
         # Where a weakening pull would vanish. The next step goes only a little past that.
         balance = scale - virial * (pulled - scale) / (pull - virial) if 0 < virial < pull else 0.0
         if virial >= 0:  # zero is beyond a cutoff
-            pulled, pull = scale, virial
+            pulled = scale
+            pull = virial
         else:
-            pushed, push = scale, -virial
+            pushed = scale
+            push = -virial
         if pulled < 1.05 * pushed:
             return pushed + (pulled - pushed) * (1 - pull / (push + pull) if push + pull > 0 else 0.5)
         if pushed and pulled < math.inf:

@@ -19,7 +19,8 @@ _ITERATIONS = 4
 def build(x: np.ndarray, pairs: np.ndarray, springs: np.ndarray) -> int:
     """List the bonds of ``(3, n)`` coordinates in ``pairs``, with sqrt(stiffness) times their direction
     in ``springs``. Returns their number."""
-    n, count = x.shape[1], 0
+    n = x.shape[1]
+    count = 0
     squared = np.empty(n)
     for i in range(n):
         for j in range(i):
@@ -28,7 +29,8 @@ def build(x: np.ndarray, pairs: np.ndarray, springs: np.ndarray) -> int:
             if 1e-12 < squared[j] < _CUTOFF**2 and count < len(pairs):
                 r = np.sqrt(squared[j])
                 weight = np.exp(0.5 * _SOFTENING * (1 - max(r, 0.8))) / r
-                pairs[count, 0], pairs[count, 1] = i, j
+                pairs[count, 0] = i
+                pairs[count, 1] = j
                 for axis in range(3):
                     springs[count, axis] = weight * (x[axis, i] - x[axis, j])
                 count += 1
@@ -65,7 +67,9 @@ def solve(pairs: np.ndarray, springs: np.ndarray, count: int, v: np.ndarray, fre
 
     Coordinates at which ``free`` is 0 stay at 0, so their springs anchor the others.
     """
-    residual, direction, product = work[0], work[1], work[2]
+    residual = work[0]
+    direction = work[1]
+    product = work[2]
     for index in range(len(v)):
         residual[index] = direction[index] = v[index]
         v[index] = 0.0
@@ -80,7 +84,8 @@ def solve(pairs: np.ndarray, springs: np.ndarray, count: int, v: np.ndarray, fre
         for index in range(len(v)):
             v[index] += step * direction[index]
             residual[index] -= step * product[index]
-        previous, norm = norm, dot(residual, residual)
+        previous = norm
+        norm = dot(residual, residual)
         for index in range(len(v)):
             direction[index] = residual[index] + norm / previous * direction[index]
     return _ITERATIONS * count

@@ -66,7 +66,8 @@ class InverseDistanceKernel:
     def __init__(
         self, magnitude: float = 1.0, length_scales: float | Mapping[Any, float] = 1.0, constant: float = 1.0
     ) -> None:
-        self.magnitude, self.constant = checks.positive("magnitude", magnitude), checks.positive("constant", constant)
+        self.magnitude = checks.positive("magnitude", magnitude)
+        self.constant = checks.positive("constant", constant)
         self.length_scales: float | dict[str, float]
         if not isinstance(length_scales, Mapping):
             self.length_scales = checks.positive("length_scales", length_scales)
@@ -83,7 +84,8 @@ class InverseDistanceKernel:
 
     def pair_scales(self, numbers: np.ndarray, frozen: np.ndarray) -> np.ndarray:
         """``(n_pairs,)`` length scales."""
-        names, scales = _pair_names(numbers, frozen), self.length_scales
+        names = _pair_names(numbers, frozen)
+        scales = self.length_scales
         if isinstance(scales, dict) and (missing := sorted(set(names) - scales.keys())):
             raise ValueError(f"length_scales lacks {', '.join(missing)}")
         return np.array([scales[name] if isinstance(scales, dict) else scales for name in names])
@@ -112,7 +114,8 @@ class InverseDistanceKernel:
 
         def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
             logs = y.new_tensor(flat).requires_grad_()
-            scales, magnitude = logs[3:].exp()[kinds], logs[0].exp()
+            scales = logs[3:].exp()[kinds]
+            magnitude = logs[0].exp()
             variances = magnitude**2 * torch.stack([logs.new_ones(()), logs.new_ones(()), *(2 * logs[1:3]).exp()])
             covariance = _noisy_covariance(inverse / scales, jacobian / scales, variances)
             marginal = Marginal(torch.linalg.cholesky(covariance.detach()), y)
@@ -146,13 +149,15 @@ class ExactGP(Potential):
         frames = list(frames)
         data = Frames.read(frames, resolve_device(device))
         mask = frozen_mask(frozen, frames)
-        self.pairs, self.offset = Pairs.of(mask, data.positions.device), data.energies.mean()
+        self.pairs = Pairs.of(mask, data.positions.device)
+        self.offset = data.energies.mean()
         checks.integer("the exact GP's number of rows", len(data) * (1 + 3 * len(self.pairs.moving)), 1, MAX_ROWS)
         noises = checks.positive("noise_var", noise_var), checks.positive("grad_noise_var", grad_noise_var)
         self.variances = data.energies.new_tensor([kernel.magnitude**2, kernel.constant**2, *noises])
         self.scales = data.energies.new_tensor(kernel.pair_scales(data.numbers, mask))
         inverse, jacobian, targets = _training_rows(self.pairs, data)
-        self.u, self.jacobian = inverse / self.scales, jacobian / self.scales
+        self.u = inverse / self.scales
+        self.jacobian = jacobian / self.scales
         self.lower = torch.linalg.cholesky(_noisy_covariance(self.u, self.jacobian, self.variances))
         alpha = torch.cholesky_solve(targets.view(-1, 1), self.lower).view_as(targets)
         # Contracted with the Jacobians now, so that a prediction costs one term a frame.

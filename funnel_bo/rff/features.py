@@ -32,7 +32,8 @@ class Features:
             permuted = self.frequencies[:, self.images.argsort(-1)]
             derivatives = jacobian @ torch.bmm(angles.sin().permute(2, 0, 1).contiguous(), permuted).permute(1, 2, 0)
         rows = inverse.new_zeros(len(inverse), 1 + jacobian.shape[1], len(self.phases) + 1)
-        rows[:, 0, :-1], rows[:, 0, -1] = self.amplitude * angles.cos().sum(-2), self.constant
+        rows[:, 0, :-1] = self.amplitude * angles.cos().sum(-2)
+        rows[:, 0, -1] = self.constant
         rows[:, 1:, :-1] = derivatives.mul_(-self.amplitude)
         return rows
 

@@ -219,7 +219,9 @@ class RFFModel(torch.nn.Module, Potential):
     # Predictions
 
     def _prepare(self, positions: Any) -> tuple[Predictor, Tensor]:
-        n, predictor, tensor = len(self._state.frozen), self._predictor, positions
+        n = len(self._state.frozen)
+        predictor = self._predictor
+        tensor = positions
         assert predictor is not None
         if isinstance(positions, Atoms):
             self.check_atoms(positions)
@@ -279,7 +281,8 @@ class RFFModel(torch.nn.Module, Potential):
         They include the noise, are scaled to the errors on frames left out, and widen for structures unlike the
         frames. ``calibrated=False`` gives the bare posterior variance.
         """
-        state, tensor = self._state, self._prepare(positions)[1].double()
+        state = self._state
+        tensor = self._prepare(positions)[1].double()
         variances = state.latent_variances(tensor.reshape(-1, *tensor.shape[-2:]))
         if calibrated:
             variances = state.calibrated(variances)

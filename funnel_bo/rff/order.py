@@ -28,7 +28,8 @@ def _bonds(numbers: np.ndarray, positions: np.ndarray) -> tuple[tuple[int, ...],
 
 def _matches(state: ModelState, graph: nx.Graph) -> list[list[int]]:
     """Orders in which ``graph`` has the bonds of some training frame."""
-    numbers, frames = state.witnesses.numbers, state.witnesses.spread(_FRAMES_FOR_GRAPHS).positions.cpu().numpy()
+    numbers = state.witnesses.numbers
+    frames = state.witnesses.spread(_FRAMES_FOR_GRAPHS).positions.cpu().numpy()
     orders = []
     for bonds, _ in Counter(_bonds(numbers, x) for x in frames).most_common(_MOST_GRAPHS):
         matches = nx.vf2pp_all_isomorphisms(bond_graph(numbers, state.frozen, bonds), graph, node_label="kind")
@@ -55,13 +56,16 @@ def familiar_order(state: ModelState, numbers: np.ndarray, positions: Tensor) ->
     if as_given < _FAMILIAR:
         return None
     graph = bond_graph(numbers, state.frozen, _bonds(numbers, positions.cpu().numpy()))
-    candidates, swaps = np.array(_matches(state, graph)), _twin_swaps(graph)
-    order, least = None, np.inf
+    candidates = np.array(_matches(state, graph))
+    swaps = _twin_swaps(graph)
+    order = None
+    least = np.inf
     while len(candidates):
         strangeness = state.strangeness(positions[torch.from_numpy(candidates).to(positions.device)])
         if not strangeness.min() < 0.99 * least:
             break
-        order, least = candidates[int(strangeness.argmin())], float(strangeness.min())
+        order = candidates[int(strangeness.argmin())]
+        least = float(strangeness.min())
         candidates = swaps[:, order]  # there may be more matches than were tried
     if has_our_elements and not least < min(_RECOGNISED, as_given / _CLEARLY_BETTER):
         return None

@@ -29,7 +29,8 @@ def pyro_potential(
     def axes(positions: Tensor) -> Tensor:
         return torch.nn.functional.normalize(_orthogonalised(weights @ positions), dim=-1)
 
-    home, size = axes(reference), centred.square().sum(-1).mean()
+    home = axes(reference)
+    size = centred.square().sum(-1).mean()
 
     def potential(parameters: dict[str, Tensor]) -> Tensor:
         positions = reference.index_copy(0, moving, parameters["positions"].to(reference))
@@ -42,5 +43,6 @@ def pyro_potential(
 
 
 def _orthogonalised(vectors: Tensor) -> Tensor:
-    first, rest = vectors[:1], vectors[1:]
+    first = vectors[:1]
+    rest = vectors[1:]
     return torch.cat([first, rest - (rest @ first.mT) / first.square().sum() * first])

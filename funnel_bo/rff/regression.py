@@ -47,7 +47,8 @@ class Regression:
         self, features: Features, inverse: Tensor, jacobian: Tensor, energies: Tensor, slopes: Tensor
     ) -> "Regression":
         """``slopes`` are the gradients along the Jacobian's rows. The rows may be float32, but their sums may not."""
-        precision, moments = self.precision.clone(), self.moments.clone()
+        precision = self.precision.clone()
+        moments = self.moments.clone()
         std = self.noise_std(1 + slopes.shape[1])
         targets = torch.cat([(energies - self.origin)[:, None], slopes], 1) / std
         chunk = features.frames_per_chunk(len(std))
@@ -78,7 +79,8 @@ class Regression:
         """Each frame's errors over their predicted standard deviations, and its latent variances, had the frame
         been left out (Rasmussen and Williams 2006, eq. 5.12, in blocks)."""
         std = self.noise_std(rows.shape[1])
-        whitened, residuals = self.whiten(rows) / std[:, None], (targets - rows @ self.weights) / std
+        whitened = self.whiten(rows) / std[:, None]
+        residuals = (targets - rows @ self.weights) / std
         identity = torch.eye(len(std), dtype=std.dtype, device=std.device)
         covariance = torch.linalg.inv(identity - whitened @ whitened.mT)
         variances = covariance.diagonal(dim1=-2, dim2=-1).abs()  # in units of the noise, which they include

@@ -46,7 +46,9 @@ def _permutations_behind(images: np.ndarray, frozen: np.ndarray) -> np.ndarray:
 
 def _from_version_1(old: Tree) -> Tree:
     """Version 1 nested records, with each tensor wrapped as {"tensor": array}. Its wall had no shell or floor."""
-    features, regression, wall = old["features"], old["regression"], old["wall"]
+    features = old["features"]
+    regression = old["regression"]
+    wall = old["wall"]
     if wall is not None:
         lowest, highest = wall["tensor"]
         wall = {"lowest": lowest, "highest": highest, "shell": np.zeros_like(lowest), "floor": None}
@@ -83,7 +85,9 @@ FORMAT = Format("RFFModel", (_from_version_1,))
 
 def to_tree(state: ModelState) -> Tree:
     """With tensors and plain numbers only, which is what ``torch.load`` takes by default."""
-    features, regression, wall = state.features, state.regression, state.wall
+    features = state.features
+    regression = state.regression
+    wall = state.wall
 
     def frames(data: Frames | None) -> Tree | None:
         if data is None:

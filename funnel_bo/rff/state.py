@@ -64,7 +64,8 @@ class ModelState:
 
     def _left_out(self, frames: Frames) -> tuple[Tensor, Tensor]:
         """``(frames, n_rows)`` scores and latent variances, from leaving each out of the regression in turn."""
-        parts, chunk = [], self.features.frames_per_chunk(self._n_rows)
+        parts = []
+        chunk = self.features.frames_per_chunk(self._n_rows)
         for part in (frames[start : start + chunk] for start in range(0, len(frames), chunk)):
             energies = part.energies - self.regression.offset
             targets = torch.cat([energies[:, None], part.gradients[:, self.pairs.moving].flatten(1)], 1)

@@ -16,7 +16,8 @@ from funnel_bo.rff.pairs import pair_images, pair_list
 logger = logging.getLogger(__name__)
 MAX_PERMUTATIONS = 24
 _MAX_CANDIDATES = 2_000
-_QUERIES, _REFERENCES = 60, 400
+_QUERIES = 60
+_REFERENCES = 400
 _FARTHEST = 2.0  # permuted frames may be this much farther from the others than frames usually are
 
 
@@ -79,7 +80,8 @@ def find_permutations(numbers: np.ndarray, frozen: np.ndarray, positions: np.nda
     """
     if is_cluster(numbers, frozen) and not has_too_many_orders(numbers, frozen):
         return _all_orders(numbers, frozen)
-    pairs, n = pair_list(frozen), len(numbers)
+    pairs = pair_list(frozen)
+    n = len(numbers)
     rng = np.random.default_rng(0)
     positions = positions[rng.permutation(len(positions))[: _QUERIES + _REFERENCES]]
     inverse = 1 / np.linalg.norm(positions[:, pairs[:, 0]] - positions[:, pairs[:, 1]], axis=-1)
@@ -99,7 +101,8 @@ def find_permutations(numbers: np.ndarray, frozen: np.ndarray, positions: np.nda
             larger = _generated([*generators, candidate], MAX_PERMUTATIONS)
             was_cut |= len(larger) > MAX_PERMUTATIONS
             if len(larger) <= MAX_PERMUTATIONS:
-                generators, group = [*generators, candidate], larger
+                generators = [*generators, candidate]
+                group = larger
     if was_cut:
         logger.info("the permutation group is too large to sum over; using %d of its members", len(group))
     return np.array(group)

@@ -12,14 +12,20 @@ from funnel_bo.rff.features import Features
 from funnel_bo.rff.regression import Regression
 
 # Inverse distances are in units of the largest, and gradients in units of their root mean square.
-NOISE_VAR, GRAD_NOISE_VAR = 3e-6, 1e-4
-_INITIAL_FREQUENCY, _AMPLITUDE = 1.5, 5.0
-_FEWEST_ATOMS, _MOST_ATOMS = 3, 5
-_RATE, _WARM_UP = 0.15, 0.05
+NOISE_VAR = 3e-6
+GRAD_NOISE_VAR = 1e-4
+_INITIAL_FREQUENCY = 1.5
+_AMPLITUDE = 5.0
+_FEWEST_ATOMS = 3
+_MOST_ATOMS = 5
+_RATE = 0.15
+_WARM_UP = 0.05
 # Many steps on random subsets generalise better than few on all frames, and bound the time.
 _FRAMES_PER_STEP = 300
 # Each step shrinks the frequencies towards zero, which keeps features few-body. Fewer frames need more.
-_SHRINKAGE_FRAMES, _LEAST_SHRINKAGE, _MOST_SHRINKAGE = 45, 0.02, 0.18
+_SHRINKAGE_FRAMES = 45
+_LEAST_SHRINKAGE = 0.02
+_MOST_SHRINKAGE = 0.18
 
 
 def _local_frequencies(pairs: np.ndarray, inverse: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -41,7 +47,8 @@ def _local_frequencies(pairs: np.ndarray, inverse: np.ndarray, count: int, rng: 
 def _misfit(
     features: Features, weights: Tensor, inverse: Tensor, jacobian: Tensor, energies: Tensor, slopes: Tensor
 ) -> Tensor:
-    angles, scaled = features.angles(inverse), features.amplitude * weights[:-1]
+    angles = features.angles(inverse)
+    scaled = features.amplitude * weights[:-1]
     energy = (angles.cos() @ scaled).sum(-1) + features.constant * weights[-1]
     per_image = angles.sin() @ (-scaled[:, None] * features.frequencies)
     by_pair = torch.zeros_like(inverse).index_add(1, features.images.flatten(), per_image.flatten(1))
@@ -62,7 +69,8 @@ def train_features(
     units, and the energy unit whose square multiplies `NOISE_VAR` and `GRAD_NOISE_VAR`."""
     inverse, jacobian, energies, slopes = rows
     centre = inverse.mean(0)[images].mean(0)
-    reach, unit = float(centre.max()), float(slopes.square().mean().sqrt()) or 1.0
+    reach = float(centre.max())
+    unit = float(slopes.square().mean().sqrt()) or 1.0
     scaled = ((inverse - centre) / reach, jacobian / reach, (energies - energies.mean()) / unit, slopes / unit)
     data = [part.float() for part in scaled]
     start = _local_frequencies(pairs, centre.cpu().numpy(), n_features, rng), rng.uniform(0, 2 * math.pi, n_features)
@@ -76,7 +84,8 @@ def train_features(
         batch = [part[order] for part in data]
         with torch.no_grad():
             regression = Regression.empty(features, NOISE_VAR, GRAD_NOISE_VAR, 0.0).add(features, *batch)
-            weights, offset = regression.weights.float(), regression.offset
+            weights = regression.weights.float()
+            offset = regression.offset
             del regression  # with many features, its matrices fill the memory
         optimiser.zero_grad()
         with torch.enable_grad():

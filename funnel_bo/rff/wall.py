@@ -11,9 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_INNER_STIFFNESS, _OUTER_STIFFNESS = 8000.0, 1000.0  # eV
+_INNER_STIFFNESS = 8000.0  # eV
+_OUTER_STIFFNESS = 1000.0
 _MARGIN = 0.04  # in log r
-_LEAST_SHELL, _SHELL_PER_STD, _MOST_SHELL = 0.1, 3.0, 0.3  # in log r
+_LEAST_SHELL = 0.1  # in log r
+_MOST_SHELL = 0.3
+_SHELL_PER_STD = 3.0
 _FLOOR_QUANTILE = 0.1  # of the frames' energies
 _FLOOR_RISE = 0.003  # for each eV of the inner wall, so that the floor slopes back towards the frames
 _SOFTNESS = 0.02  # eV over which the floor sets in

@@ -39,7 +39,8 @@ def _should_learn(request: Request, problem: Problem, method: str | None) -> boo
         return method != DirectSearch.method
     if request.model is not None:
         return True
-    system, budget = problem.system, request.limits.budget
+    system = problem.system
+    budget = request.limits.budget
     is_costly = isinstance(problem.potential, CalculatorPotential) and (budget is None or budget < CHEAP_FROM)
     if not is_costly:
         return False

@@ -67,7 +67,8 @@ def _draw_morphologies(axes: Any, result: SearchResult) -> None:
 
 def _draw_predictions(axes: Any, result: SearchResult) -> None:
     calls, predicted, true, doubt = result.predictions.T
-    predicted, true = predicted - result.energy, true - result.energy
+    predicted = predicted - result.energy
+    true = true - result.energy
     colours = {"cmap": "viridis", "vmin": 1, "vmax": result.evaluations}
     is_new = np.isfinite(doubt)
     for chosen, marker, label in ((is_new, "o", "a new basin"), (~is_new, "+", "a step down one")):

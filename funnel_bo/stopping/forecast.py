@@ -16,9 +16,16 @@ from funnel_bo.stopping.likelihood import without_spikes
 from funnel_bo.stopping.posterior import extrapolate, fitted_end
 
 # Chosen for log loss and for the steps and rank of replayed runs, on real and synthetic tasks (docs/results.md).
-_GAP_GROWTH, _RIVALS_LUCK, _TREND_SHARE = 1.4, 0.07, 0.08
-_GAP_DOUBT, _GAIN_DOUBT, _NOISE_DOUBT, _TREND_DOUBT = 0.4, 0.17, 0.88, 0.2
-_FAMILY_DOUBT, _MISS_DOUBT, _MISS_SHARED = 1.8, 0.8, 0.75
+_GAP_GROWTH = 1.4
+_RIVALS_LUCK = 0.07
+_TREND_SHARE = 0.08
+_GAP_DOUBT = 0.4
+_GAIN_DOUBT = 0.17
+_NOISE_DOUBT = 0.88
+_TREND_DOUBT = 0.2
+_FAMILY_DOUBT = 1.8
+_MISS_DOUBT = 0.8
+_MISS_SHARED = 0.75
 _LEAST_RIVAL_POINTS = 2
 
 
@@ -76,12 +83,14 @@ def forecast(
     family: Family, curve: Curve, rival: Curve | None, n_finished: int, max_steps: float, seed: int
 ) -> Forecast | None:
     """None if the fit fails."""
-    steps, values = np.array(curve.steps, float), np.array(curve.values)
+    steps = np.array(curve.steps, float)
+    values = np.array(curve.values)
     with np.errstate(all="ignore"):
         draws = extrapolate(family, steps, values, max_steps, seed)
         seen = 0 if rival is None else int(np.searchsorted(rival.steps, steps[-1], "right"))
         if rival is not None and seen >= _LEAST_RIVAL_POINTS and np.isfinite(draws).all():
-            end, miss = rival.values[-1], 0.0
+            end = rival.values[-1]
+            miss = 0.0
             if seen < len(rival.steps):
                 early = np.array(rival.steps[:seen], float), np.array(rival.values[:seen])
                 miss = end - fitted_end(family, *early, max_steps, seed)

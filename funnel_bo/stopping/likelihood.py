@@ -53,7 +53,8 @@ class CurveLikelihood:
 
     def __init__(self, family: Family, steps: np.ndarray, values: np.ndarray, max_steps: float) -> None:
         log_steps, values, counts = _binned(np.log(steps), without_spikes(values))
-        self.family, self.n_linear = family, 1 + family.has_offset
+        self.family = family
+        self.n_linear = 1 + family.has_offset
         self.shift = float(values[-1]) if family.has_offset else 0.0
         self.unit = float(np.ptp(values)) or abs(float(values[-1])) or 1.0
         self.degrees = max(len(values) - self.n_linear, 1)
@@ -80,14 +81,21 @@ class CurveLikelihood:
         shape = shape / shape[:, :-1].norm(dim=-1, keepdim=True)
         walk = torch.exp(WALK_WIDTH * walk)
         weights = (1 + walk * self.spectrum).rsqrt()
-        column, residuals, at_end = (shape[:, :-1] @ self.rotation) * weights, self.values * weights, shape[:, -1:]
-        end, leverage, log_volume = 0.0, 0.0, weights.log().sum(-1, keepdim=True)
+        column = (shape[:, :-1] @ self.rotation) * weights
+        residuals = self.values * weights
+        at_end = shape[:, -1:]
+        end = 0.0
+        leverage = 0.0
+        log_volume = weights.log().sum(-1, keepdim=True)
         if self.family.has_offset:  # project the constant out of the shape and the values
             ones = self.ones * weights
             norm = ones.square().sum(-1, keepdim=True)
             overlap, end = ((ones * other).sum(-1, keepdim=True) / norm for other in (column, residuals))
-            column, residuals, at_end = column - overlap * ones, residuals - end * ones, at_end - overlap
-            leverage, log_volume = 1 / norm, log_volume - 0.5 * norm.log()
+            column = column - overlap * ones
+            residuals = residuals - end * ones
+            at_end = at_end - overlap
+            leverage = 1 / norm
+            log_volume = log_volume - 0.5 * norm.log()
         norm = column.square().sum(-1, keepdim=True)
         amplitude = (column * residuals).sum(-1, keepdim=True) / norm
         residuals = residuals - amplitude * column

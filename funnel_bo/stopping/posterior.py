@@ -9,8 +9,11 @@ from torch import Tensor
 from funnel_bo.stopping.families import Family
 from funnel_bo.stopping.likelihood import CurveLikelihood
 
-_GUESSES, _NEWTON_STEPS = 128, 5
-_CANDIDATES, _CHAINS, _SWEEPS = 768, 192, 8
+_GUESSES = 128
+_NEWTON_STEPS = 5
+_CANDIDATES = 768
+_CHAINS = 192
+_SWEEPS = 8
 _DRAWS_PER_CHAIN = 4
 _DIFFERENCE = 1e-5
 _STEP_SHARES = (1.0, 0.5, 0.2, 0.05, 0.0)
@@ -27,12 +30,14 @@ def least_squares(likelihood: CurveLikelihood, rng: np.random.Generator) -> tupl
     identity = torch.eye(size, dtype=states.dtype, device=states.device)
     probes = _DIFFERENCE * identity.roll(1, 0)
     probes[0] = 0  # the state itself, then a small step along each parameter of the shape
-    state, curvature = states[likelihood.fit(states).log_density.argmax()], identity
+    state = states[likelihood.fit(states).log_density.argmax()]
+    curvature = identity
     states = state[None]
     for _ in range(_NEWTON_STEPS if size > 1 else 0):
         fit = likelihood.fit((states[:, None] + probes).flatten(0, 1))
         best = int(fit.log_density[::size].argmax())
-        state, rows = states[best], fit.residuals[best * size : (best + 1) * size]
+        state = states[best]
+        rows = fit.residuals[best * size : (best + 1) * size]
         jacobian = ((rows - rows[0]) / _DIFFERENCE).roll(-1, 0).nan_to_num(0, 0, 0)
         weight = likelihood.degrees / (rows[0] @ rows[0] + likelihood.least_misfit)
         curvature = identity + weight * jacobian @ jacobian.T
@@ -65,7 +70,8 @@ def sample_states(likelihood: CurveLikelihood, rng: np.random.Generator) -> Tens
         proposed = states + stride * (states[first] - states[second]) + jitter
         proposed_density = likelihood.fit(proposed).log_density
         accepted = proposed_density - log_density > threshold
-        states, log_density = proposed.where(accepted[:, None], states), proposed_density.where(accepted, log_density)
+        states = proposed.where(accepted[:, None], states)
+        log_density = proposed_density.where(accepted, log_density)
     return states
 
 

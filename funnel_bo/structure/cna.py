@@ -33,7 +33,8 @@ def signature(links: np.ndarray, neighbour: int, size: int) -> int:
     for other in range(size):
         if common >> other & 1:
             degree = count_bits(links[other] & common)
-            ends, most = ends + degree, max(most, degree)
+            ends = ends + degree
+            most = max(most, degree)
     return 100 * count_bits(common) + 10 * (ends // 2) + most
 
 
@@ -59,7 +60,8 @@ def _label(points: np.ndarray, neighbours: np.ndarray, labels: np.ndarray) -> No
     links = np.empty(12, np.int64)
     signatures = np.empty(12, np.int64)
     for atom in range(len(neighbours)):
-        shell, total = neighbours[atom], 0.0
+        shell = neighbours[atom]
+        total = 0.0
         for a in range(12):
             total += np.sqrt(squared_distance(points, atom, points, shell[a]))
             links[a] = 0

@@ -17,7 +17,8 @@ from funnel_bo._support.compiled import helper, jit
 from funnel_bo.structure.neighbours import nearest, shares
 
 PTM_NAMES = ("fcc", "hcp", "bcc", "ico", "other")
-_OTHER, LARGEST_SHELL = 4, 14
+_OTHER = 4
+LARGEST_SHELL = 14
 
 
 def _templates() -> list[np.ndarray]:
@@ -44,7 +45,8 @@ def _align(vectors: np.ndarray, first: int, second: int, out: np.ndarray) -> Non
     u, v = 1 / np.sqrt(ux * ux + uy * uy + uz * uz), 1 / np.sqrt(vx * vx + vy * vy + vz * vz)
     for row in range(len(vectors)):
         x, y, z = vectors[row, 0], vectors[row, 1], vectors[row, 2]
-        out[row, 0], out[row, 1] = u * (x * ux + y * uy + z * uz), v * (x * vx + y * vy + z * vz)
+        out[row, 0] = u * (x * ux + y * uy + z * uz)
+        out[row, 1] = v * (x * vx + y * vy + z * vz)
         out[row, 2] = u * v * (x * (uy * vz - uz * vy) + y * (uz * vx - ux * vz) + z * (ux * vy - uy * vx))
 
 
@@ -69,9 +71,13 @@ def _best_overlap(m: np.ndarray) -> float:
     first = second = determinant = 0.0
     for i in range(3):
         for j in range(3):
-            k, p, r, s = (i + 1) % 3, (i + 2) % 3, (j + 1) % 3, (j + 2) % 3
+            k = (i + 1) % 3
+            p = (i + 2) % 3
+            r = (j + 1) % 3
+            s = (j + 2) % 3
             cofactor = m[k, r] * m[p, s] - m[k, s] * m[p, r]
-            first, second = first + m[i, j] ** 2, second + cofactor**2
+            first = first + m[i, j] ** 2
+            second = second + cofactor**2
             determinant += m[i, j] * cofactor / 3
     total = np.sqrt(3 * first)
     for _ in range(12):
@@ -82,19 +88,25 @@ def _best_overlap(m: np.ndarray) -> float:
 @helper
 def _rmsd(shell: np.ndarray, pose: np.ndarray, size: int, m: np.ndarray) -> float:
     """After the best rotation and scaling, the centre atom included; infinite if no pairing is one to one."""
-    used, squares, template_squares, cx, cy, cz = 0, 0.0, 0.0, 0.0, 0.0, 0.0
+    used = 0
+    squares = 0.0
+    template_squares = 0.0
+    cx, cy, cz = 0.0, 0.0, 0.0
     m.fill(0.0)
     for a in range(size):
         x, y, z = shell[a, 0], shell[a, 1], shell[a, 2]
-        match, closest = 0, -np.inf
+        match = 0
+        closest = -np.inf
         for b in range(size):
             closeness = x * pose[b, 0] + y * pose[b, 1] + z * pose[b, 2]
             if closeness > closest:
-                match, closest = b, closeness
+                match = b
+                closest = closeness
         if used >> match & 1:
             return np.inf
         used |= 1 << match
-        squares, cx, cy, cz = squares + x * x + y * y + z * z, cx + x, cy + y, cz + z
+        squares = squares + x * x + y * y + z * z
+        cx, cy, cz = cx + x, cy + y, cz + z
         for i in range(3):
             template_squares += pose[match, i] ** 2
             for j in range(3):
@@ -113,22 +125,28 @@ def _match(
     rmsd: np.ndarray,
 ) -> None:
     count = neighbours.shape[1]
-    vectors, shell, m = np.empty((count, 3)), np.empty((count, 3)), np.empty((3, 3))
+    vectors = np.empty((count, 3))
+    shell = np.empty((count, 3))
+    m = np.empty((3, 3))
     for atom in range(len(neighbours)):
-        partner, closest = 1, -np.inf
+        partner = 1
+        closest = -np.inf
         for a in range(count):
             along = length = 0.0
             for axis in range(3):
                 vectors[a, axis] = points[neighbours[atom, a], axis] - points[atom, axis]
-                along, length = along + vectors[a, axis] * vectors[0, axis], length + vectors[a, axis] ** 2
+                along = along + vectors[a, axis] * vectors[0, axis]
+                length = length + vectors[a, axis] ** 2
             if 0 < a < 12 and along / np.sqrt(length) > closest:
-                partner, closest = a, along / np.sqrt(length)
+                partner = a
+                closest = along / np.sqrt(length)
         _align(vectors, 0, partner, shell)
         for pose in range(len(poses)):
             if sizes[pose] <= count:
                 deviation = _rmsd(shell, poses[pose], sizes[pose], m)
                 if deviation < rmsd[atom]:
-                    best[atom], rmsd[atom] = pose, deviation
+                    best[atom] = pose
+                    rmsd[atom] = deviation
 
 
 def ptm_labels(positions: Any, cutoff: float = 0.1) -> tuple[np.ndarray, np.ndarray]:
@@ -143,7 +161,8 @@ def match_shells(points: np.ndarray, neighbours: np.ndarray, cutoff: float) -> t
     """From what `nearest` gives, with `LARGEST_SHELL` neighbours."""
     cutoff = checks.positive("cutoff", cutoff)
     poses, sizes, labels = _poses()
-    best, rmsd = np.zeros(len(neighbours), np.int64), np.full(len(neighbours), np.inf)
+    best = np.zeros(len(neighbours), np.int64)
+    rmsd = np.full(len(neighbours), np.inf)
     if neighbours.shape[1] >= 12:
         _match(points, neighbours, poses, sizes, best, rmsd)
     return np.where(rmsd <= cutoff, labels[best], _OTHER), rmsd

@@ -72,7 +72,8 @@ def _table(lines: list[Line]) -> Atoms:
     if first is None:
         raise ValueError("it holds no atoms: no line has x, y and z")
     # Nothing says where the atoms begin, so the lines on both sides of that place must be beyond doubt.
-    titles, rows = rows[: rows.index(first)], rows[rows.index(first) :]
+    titles = rows[: rows.index(first)]
+    rows = rows[rows.index(first) :]
     is_stranger = shape(first[1])[0] == "t" and not any(elements([_stem(first[1])]))
     is_stranger &= all(_stem(text) != _stem(first[1]) for _, text in rows[1:])
     if len(rows) > 3 and (is_stranger or str(len(rows) - 1) in fields(first[1])[-3:]):
@@ -111,7 +112,8 @@ def read_xyz(text: Iterable[str]) -> Iterator[Atoms]:
         comment, following = (ahead[index][1] if index < len(ahead) else "" for index in (0, count))
         # The comment may be blank or left out. One that looks like an atom shows by leaving a line over.
         start = int(not is_atom(comment) or (ahead[0][0] == line[0] + 1 and is_atom(following)))
-        body, ahead = ahead[start : start + count], ahead[start + count :]
+        body = ahead[start : start + count]
+        ahead = ahead[start + count :]
         if len(body) < count:
             raise ValueError(f"line {line[0]} announces {count:,} atoms, but only {len(body):,} lines follow")
         yield _frame(comment if start else "", body, line[0])

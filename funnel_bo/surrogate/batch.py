@@ -171,7 +171,8 @@ class FunnelModelBatch(Scoring):
         if not len(index):
             return
         with self._lock, bookkeeping():
-            posterior, rows = self.snapshot(), moved(torch.from_numpy(index), self.device)
+            posterior = self.snapshot()
+            rows = moved(torch.from_numpy(index), self.device)
             widths = {posterior.width, new.seen.descriptors.shape[-1]} - {0}
             widths |= {posterior.hyperparameters.n_lengths, new.settings.n_lengths} - {1}
             if len(widths) > 1:
@@ -185,7 +186,8 @@ class FunnelModelBatch(Scoring):
     def observe(self, x: Any, y: Any, mask: Any = None, noise: Any = None) -> None:
         """Give each model one row, ``(n_models, d)`` and ``(n_models,)``, or k: ``(n_models, k, d)`` and
         ``(n_models, k)``. Rows are skipped where ``mask`` is false. ``mask`` and ``noise`` are shaped like ``y``."""
-        descriptors, energies = as_float64("x", x), as_float64("y", y)
+        descriptors = as_float64("x", x)
+        energies = as_float64("y", y)
         if energies.ndim not in (1, 2) or len(energies) != len(self) or descriptors.shape[:-1] != energies.shape:
             n = len(self)
             raise ValueError(
@@ -199,7 +201,8 @@ class FunnelModelBatch(Scoring):
             energies = energies.where(wanted != 0, torch.nan)
         known = self._known_noise(noise, energies)
         if energies.ndim == 1:
-            descriptors, energies = descriptors.unsqueeze(1), energies.unsqueeze(1)
+            descriptors = descriptors.unsqueeze(1)
+            energies = energies.unsqueeze(1)
         self._observe(descriptors, energies, None if known is None else known.reshape(energies.shape))
 
     def compress(self, maximum_rank: int) -> list[FunnelCompression]:

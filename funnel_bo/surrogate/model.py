@@ -96,7 +96,8 @@ class FunnelModel(Scoring, GrowingGP):
 
         ``noise`` is the known standard deviation of each energy, which takes the place of the model's for it.
         """
-        descriptors, energies = as_float64("x", x), as_float64("y", y)
+        descriptors = as_float64("x", x)
+        energies = as_float64("y", y)
         if descriptors.shape[:1] == (0,) and energies.numel() == 0:
             return
         if descriptors.ndim == 0 or energies.shape not in (rows := descriptors.shape[:-1], (*rows, 1)):

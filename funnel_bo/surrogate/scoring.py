@@ -38,13 +38,15 @@ class Scoring(Surrogate):
     ``(n_models, m, d)``, and returns ``(n_models, m)``; its ``minima`` are ``(k,)`` or ``(n_models, k)``."""
 
     def _points(self, x: Any, posterior: Posterior) -> Tensor:
-        points, models = self._query(x, posterior), posterior.counts.shape
+        points = self._query(x, posterior)
+        models = posterior.counts.shape
         if models and (points.shape[:-2] not in ((), models) or points.ndim < 2):
             raise ValueError(f"x must have shape (m, d) or ({models[0]}, m, d), got {list(points.shape)}")
         return points
 
     def _minima(self, minima: Any) -> Tensor:
-        values, models = moved(as_float64("minima", minima), self.device), self._posterior.counts.shape
+        values = moved(as_float64("minima", minima), self.device)
+        models = self._posterior.counts.shape
         if not models or values.ndim < 2:
             return values.flatten()
         if values.shape[:-1] != models:
@@ -81,7 +83,8 @@ class Scoring(Surrogate):
         return correlation[0] if pair[0].ndim == pair[1].ndim == 1 else correlation
 
     def _pair(self, a: Any, b: Any, posterior: Posterior) -> tuple[Tensor, Tensor]:
-        first, second = as_float64("a", a), as_float64("b", b)
+        first = as_float64("a", a)
+        second = as_float64("b", b)
         axes = zip(first.shape[::-1], second.shape[::-1], strict=False)
         if first.shape[-1:] != second.shape[-1:] or any(i != j and 1 not in (i, j) for i, j in axes):
             raise ValueError(
@@ -102,7 +105,8 @@ class Scoring(Surrogate):
 
     def q_expected_improvement(self, batch: Any, n_samples: int = 512, seed: int = 0) -> Tensor:
         """The Monte Carlo expected improvement of the lowest of ``(..., q, d)`` points, jointly."""
-        count, seed = checks.integer("n_samples", n_samples, 1, MAX_SAMPLES), checks.integer("seed", seed)
+        count = checks.integer("n_samples", n_samples, 1, MAX_SAMPLES)
+        seed = checks.integer("seed", seed)
         posterior = self.snapshot()
         joint = self._joint(batch, posterior)
         normals = sobol_normals(count, joint.mean.shape[-1], seed, joint.mean)
@@ -162,7 +166,8 @@ class Scoring(Surrogate):
 
     def _read_table(self, candidates: Candidates, q: int) -> tuple[Posterior, Table, Tensor, int]:
         q = checks.integer("q", q, 0, MAX_BATCH)
-        posterior, table = self.snapshot(), Table.read(candidates)
+        posterior = self.snapshot()
+        table = Table.read(candidates)
         points = torch.from_numpy(table.descriptors)
         if len(table):
             self._check_width(points, posterior)

@@ -78,7 +78,8 @@ def _compositions_to_try(
     model: FunnelModel, count: int, seed: int, constraints: Sequence[Constraint], best: float
 ) -> np.ndarray:
     """A sample of the simplex, the optimum of EI, and the surroundings of that and of the lowest landings."""
-    rng, width = np.random.default_rng(seed), model.snapshot().width
+    rng = np.random.default_rng(seed)
+    width = model.snapshot().width
     optimum = optimize_on_simplex(
         LogExpectedImprovement(model, best), width, inequality_constraints=constraints, seed=seed
     )[0]
@@ -90,7 +91,8 @@ def _compositions_to_try(
     samples = simplex_samples(count, width, rng)
     if constraints:
         region = Region.of(width, None, constraints, ())
-        samples, nearby = region.samples(samples, rng), region.pulled_in(nearby)
+        samples = region.samples(samples, rng)
+        nearby = region.pulled_in(nearby)
     table = np.vstack([samples, optimum.numpy(), nearby]).round(12)
     table = table[RowIndex(table).firsts]
     is_new = not_yet_observed(model, table)

@@ -27,7 +27,8 @@ class TrainingData:
             return None
         if x is None or y is None:
             raise TypeError("train_X and train_Y go together, and train_Yvar and input_transform need them")
-        descriptors, energies = as_float64("train_X", x), as_float64("train_Y", y)
+        descriptors = as_float64("train_X", x)
+        energies = as_float64("train_Y", y)
         if descriptors.ndim not in (2, 3) or energies.shape != (*descriptors.shape[:-1], 1):
             raise ValueError(
                 "train_X and train_Y must have shapes (n, d) and (n, 1), with at most one leading axis; got "

@@ -50,7 +50,8 @@ def matched(system: System, frame: Atoms, label: str) -> Atoms:
     frame = frame.copy()
     frame.set_constraint()
     if system.n_support:
-        frame.cell, frame.pbc = system.template.cell, system.template.pbc
+        frame.cell = system.template.cell
+        frame.pbc = system.template.pbc
         members, places = _support_atoms(system, frame, label)
         order[: system.n_support] = members
         frame.positions[members] = places

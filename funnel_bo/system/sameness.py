@@ -49,7 +49,8 @@ class Sameness:
     @cached_property
     def _support_symmetries(self) -> list[tuple[np.ndarray, list[np.ndarray]]]:
         """Each turn of the cell, with the shifts after which the bare support lies on itself."""
-        places, kinds = self.system.support.positions, self._kinds[: self.system.n_support]
+        places = self.system.support.positions
+        kinds = self._kinds[: self.system.n_support]
         tolerance = _SUPPORT_WITHIN * self.bond
         symmetries = []
         for turn in lattice_turns(self._lattice):

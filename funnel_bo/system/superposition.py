@@ -19,12 +19,14 @@ def _pair_up(
     """Give each atom of ``a`` the nearest free one of its kind in ``b``. New atoms come last, and differ most."""
     taken = np.zeros(len(a), np.bool_)
     for i in range(len(a) - 1, -1, -1):
-        least, partner = tolerance**2, -1
+        least = tolerance**2
+        partner = -1
         for j in range(len(b)):
             if kinds[i] == kinds[j] and not taken[j]:
                 squared = separation(lattice, a, i, b, j)
                 if squared < least:
-                    least, partner = squared, j
+                    least = squared
+                    partner = j
         if partner < 0:
             return False
         partners[i] = partner
@@ -53,7 +55,8 @@ def turns_onto(kinds: np.ndarray, a: np.ndarray, b: np.ndarray, tolerance: float
     Two atoms of ``a`` fix a frame, which is laid on every pair of ``b`` that has the same distances.
     """
     a, b = a - a.mean(0), b - b.mean(0)
-    radii, other_radii = np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=1)
+    radii = np.linalg.norm(a, axis=1)
+    other_radii = np.linalg.norm(b, axis=1)
     if np.abs(radii[np.lexsort((radii, kinds))] - other_radii[np.lexsort((other_radii, kinds))]).max() > tolerance:
         return
     first = radii.argmax()

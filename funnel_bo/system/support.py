@@ -55,20 +55,24 @@ def upper_side(system: System) -> tuple[float, float]:
 
 def check_room(system: System) -> None:
     """Refuse a cell that cannot hold a heap of the new atoms on the support."""
-    support, radii = system.support, system.radii[system.n_support :]
+    support = system.support
+    radii = system.radii[system.n_support :]
     heap = 1.6 * float((radii**3).sum()) ** (1 / 3)
     widths = cell_widths(support)
     fractions = support.get_scaled_positions(wrap=False)
     between_images = (1 - np.ptp(fractions, axis=0)) * widths
     if system.up is None:
         room = between_images[support.pbc & ~system.continuous].min(initial=math.inf)
-        needed, place = heap + _CLEARANCE, "around"
+        needed = heap + _CLEARANCE
+        place = "around"
     elif support.pbc[2]:
         room = between_images[2]
-        needed, place = heap + _CLEARANCE, "above"
+        needed = heap + _CLEARANCE
+        place = "above"
     else:
         room = (1 - fractions[:, 2].max()) * widths[2] if support.cell[2].any() else math.inf
-        needed, place = heap, "above"
+        needed = heap
+        place = "above"
     if room < needed:
         raise ValueError(
             f"the support has no room {place} it: its cell leaves {max(room, 0):.1f} A, and the new atoms need "

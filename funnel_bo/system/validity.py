@@ -32,8 +32,13 @@ class _Rules(NamedTuple):
 @helper
 def _is_packed(rules: _Rules, x: np.ndarray) -> bool:
     """Join the atoms that touch. Those of the support that are near their places are one piece already."""
-    lattice, core, reach, movable, fixed = rules.lattice, rules.core, rules.reach, rules.movable, rules.fixed
-    parents, anchor = np.arange(len(x)), -1
+    lattice = rules.lattice
+    core = rules.core
+    reach = rules.reach
+    movable = rules.movable
+    fixed = rules.fixed
+    parents = np.arange(len(x))
+    anchor = -1
     for i in range(len(rules.places)):
         if squared_distance(x, i, rules.places, i) < reach[i] ** 2:
             anchor = i if anchor < 0 else anchor

@@ -20,8 +20,10 @@ from funnel_bo._support.storage import PathLike
 from funnel_bo.tuning.journal import Journal
 from funnel_bo.tuning.secrets import redacted
 
-_SQLITE, _JOURNAL = (".db", ".sqlite", ".sqlite3"), (".journal", ".log", ".jsonl")
-_HEARTBEAT, _ALIVE_AT = 30.0, "alive_at"
+_SQLITE = (".db", ".sqlite", ".sqlite3")
+_JOURNAL = (".journal", ".log", ".jsonl")
+_HEARTBEAT = 30.0
+_ALIVE_AT = "alive_at"
 _SQLITE_URL = "sqlite:///"
 _DATABASE_ERRORS = (SQLAlchemyError, sqlite3.Error, optuna.exceptions.StorageInternalError)
 STORAGE_ERRORS = (*_DATABASE_ERRORS, OSError)

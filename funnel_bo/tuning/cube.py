@@ -17,7 +17,9 @@ class _Range:
     is_ordered = True
 
     def __init__(self, distribution: IntDistribution | FloatDistribution) -> None:
-        self.low, self.high, self.step = distribution.low, distribution.high, distribution.step
+        self.low = distribution.low
+        self.high = distribution.high
+        self.step = distribution.step
         self.kind = int if isinstance(distribution, IntDistribution) else float
         self.warp: Any = np.log if distribution.log else np.asarray
         self.unwarp: Any = np.exp if distribution.log else np.asarray
@@ -52,7 +54,8 @@ class _Choices:
         self.choices: list[Any] = list(distribution.choices)
         if self.is_ordered:
             self.choices.sort()
-        self.count, self.cells = len(self.choices), CategoricalDistribution(self.choices)
+        self.count = len(self.choices)
+        self.cells = CategoricalDistribution(self.choices)
 
     def encode(self, values: Any) -> np.ndarray:
         return (np.array([self.cells.to_internal_repr(value) for value in values], float) + 0.5) / self.count

@@ -19,9 +19,11 @@ from funnel_bo._support.marginal import Marginal
 from funnel_bo._support.optimise import minimise_in_box
 
 # Log-normal priors, for standardised values. Length scales grow with the dimension (Hvarfner et al. 2024).
-_LENGTH, _LENGTH_WIDTH = 0.25, 0.8
+_LENGTH = 0.25
+_LENGTH_WIDTH = 0.8
 _VARIANCE_WIDTH = 1.0
-_NOISE_VAR, _NOISE_WIDTH = 1e-3, 3.0
+_NOISE_VAR = 1e-3
+_NOISE_WIDTH = 3.0
 _LEAST_NOISE_VAR = 1e-7
 _MAX_FITTED = 150  # points that the hyperparameters are fitted to
 _MEAN_VAR = 1.0  # the prior variance of the constant mean
@@ -53,14 +55,16 @@ def _matern(squared: Tensor) -> tuple[Tensor, Tensor]:
 def fit_kernel(x: Tensor, y: Tensor, extra_var: Tensor, is_ordered: Tensor) -> Kernel:
     """The most probable hyperparameters."""
     rows = y.argsort(stable=True)[np.linspace(0, len(y) - 1, min(len(y), _MAX_FITTED)).astype(int)]
-    x, y, extra_var, d = x[rows], y[rows], extra_var[rows], x.shape[1]
+    x, y, extra_var = (column[rows] for column in (x, y, extra_var))
+    d = x.shape[1]
     gaps = (x[:, None] - x).square()
     gaps = gaps.where(is_ordered, (gaps > 0).to(x)).flatten(0, 1)
     centre = np.log([*(_LENGTH * math.sqrt(d) * np.where(is_ordered.numpy(), 1, 2)), 1.0, _NOISE_VAR])
     width = np.array([*[_LENGTH_WIDTH] * d, _VARIANCE_WIDTH, _NOISE_WIDTH])
 
     def loss(logs: np.ndarray) -> tuple[float, np.ndarray]:
-        precisions, (variance, noise_var) = torch.from_numpy(np.exp(-2 * logs[:d])), np.exp(logs[d:]).tolist()
+        precisions = torch.from_numpy(np.exp(-2 * logs[:d]))
+        (variance, noise_var) = np.exp(logs[d:]).tolist()
         correlation, slope = _matern((gaps @ precisions).view(len(y), -1))
         matrix = variance * correlation + _MEAN_VAR
         matrix.diagonal().add_(noise_var + extra_var)
@@ -83,7 +87,8 @@ class CubeGP(Model):
 
     def __init__(self, kernel: Kernel, x: Tensor, y: Tensor, extra_var: Tensor) -> None:
         super().__init__()
-        self.kernel, self.x = kernel, x
+        self.kernel = kernel
+        self.x = x
         self.lower = torch.linalg.cholesky(kernel(x, x) + torch.diag(kernel.noise_var + extra_var))
         self.whitened = torch.linalg.solve_triangular(self.lower, y[:, None], upper=False)[:, 0]
 

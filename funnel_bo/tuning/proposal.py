@@ -10,11 +10,14 @@ from scipy.stats import qmc
 from funnel_bo.tuning.cube import Cube
 from funnel_bo.tuning.gp import CubeGP, fit_kernel
 
-_ENUMERATED, _SCATTERED = 4096, 768
-_CLIMBERS, _NEIGHBOURS = 8, 24
+_ENUMERATED = 4096
+_SCATTERED = 768
+_CLIMBERS = 8
+_NEIGHBOURS = 24
 _RADII = np.geomspace(0.25, 0.002, 10)
 _GUESS_VAR = 0.02  # of a stopped or failed trial's value, standardised
-_OUTLIER, _CEILING = 2.0, 2.0
+_OUTLIER = 2.0
+_CEILING = 2.0
 _MOST_MODELLED = 600
 
 
@@ -55,7 +58,9 @@ def _climb(
     # Half of the climbers start near the best trials, where the peaks are too narrow to be hit by chance.
     halves = np.split(np.arange(len(rows)), [len(near_best)])
     chosen = np.concatenate([half[np.argsort(-scores[half], kind="stable")[: _CLIMBERS // 2]] for half in halves])
-    rows, scores, climber = rows[chosen], scores[chosen], np.arange(_CLIMBERS)
+    rows = rows[chosen]
+    scores = scores[chosen]
+    climber = np.arange(_CLIMBERS)
     is_coarse = np.array([axis.count <= 16 or not axis.is_ordered for axis in cube.axes.values()])
     for radius in np.repeat(_RADII, 1 + d // 6):
         shape = (_CLIMBERS, _NEIGHBOURS, d)
@@ -65,13 +70,15 @@ def _climb(
         offers = score(moved).reshape(shape[:2])
         pick = offers.argmax(1)
         gains = offers[climber, pick] > scores
-        rows[gains], scores[gains] = moved.reshape(shape)[climber, pick][gains], offers[climber, pick][gains]
+        rows[gains] = moved.reshape(shape)[climber, pick][gains]
+        scores[gains] = offers[climber, pick][gains]
     return rows[scores.argmax()]
 
 
 def _worth_modelling(losses: np.ndarray) -> np.ndarray:
     """The running trials, the best, and an even sample of the rest, so that a long study stays quick."""
-    order, half = np.argsort(np.where(np.isnan(losses), -np.inf, losses), kind="stable"), _MOST_MODELLED // 2
+    order = np.argsort(np.where(np.isnan(losses), -np.inf, losses), kind="stable")
+    half = _MOST_MODELLED // 2
     if len(order) > _MOST_MODELLED:
         order = np.append(order[:half], order[np.linspace(half, len(order) - 1, half).astype(int)])
     return np.union1d(order, np.where(np.isfinite(losses), losses, np.inf).argmin())
@@ -82,8 +89,11 @@ def most_promising(
 ) -> np.ndarray:
     """``losses`` is NaN where a trial is still running, and infinite where it failed."""
     modelled = _worth_modelling(losses)
-    points, losses, is_guess = tried[modelled], losses[modelled], is_guess[modelled]
-    known, finite = ~np.isnan(losses), np.isfinite(losses)
+    points = tried[modelled]
+    losses = losses[modelled]
+    is_guess = is_guess[modelled]
+    known = ~np.isnan(losses)
+    finite = np.isfinite(losses)
     values = np.zeros(len(losses))
     values[finite] = standardised(losses[finite])
     values[known & ~finite] = values[finite].max() + 0.5

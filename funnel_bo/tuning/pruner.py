@@ -12,7 +12,8 @@ from funnel_bo.stopping import LCModelStopper, Reason
 
 def _curve(trial: FrozenTrial, sign: float) -> tuple[list[int], list[float]]:
     """Steps that are counted from 0 are shifted to start at 1."""
-    steps, shift = sorted(trial.intermediate_values), 0 in trial.intermediate_values
+    steps = sorted(trial.intermediate_values)
+    shift = 0 in trial.intermediate_values
     return [step + shift for step in steps], [sign * trial.intermediate_values[step] for step in steps]
 
 

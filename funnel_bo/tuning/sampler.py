@@ -45,7 +45,8 @@ class LogEISampler(BaseSampler):
 
     def __init__(self, n_initial_points: int = 5, seed: int = 0, search_space: Distributions | None = None) -> None:
         self.n_initial_points = checks.integer("n_initial_points", n_initial_points)
-        self.seed, self.search_space = checks.integer("seed", seed), search_space
+        self.seed = checks.integer("seed", seed)
+        self.search_space = search_space
         self._offered: dict[int, dict[str, Any]] = {}  # to running trials, which may not have stored them yet
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> Distributions:
@@ -71,7 +72,8 @@ class LogEISampler(BaseSampler):
             return {}
         from funnel_bo.tuning.proposal import most_promising, space_filling  # BoTorch takes seconds to load
 
-        cube, sign = Cube.of(search_space), 1.0 if study.direction == StudyDirection.MINIMIZE else -1.0
+        cube = Cube.of(search_space)
+        sign = 1.0 if study.direction == StudyDirection.MINIMIZE else -1.0
         with _one_at_a_time:
             others = self._trials_in(study, search_space)
             tried = cube.encode([params for _, params in others])

@@ -78,7 +78,8 @@ def bound() -> dict[Key, Any]:
 
 def statements_of(key: Key) -> list[Statement]:
     """The user's statements about one key, the strongest last: a file beats earlier files and those it includes."""
-    table, said = internals._CONFIG.get(key[:2], {}), _parsed.get(key, [])
+    table = internals._CONFIG.get(key[:2], {})
+    said = _parsed.get(key, [])
     if key[2] not in table or (key in _tuned and _tuned[key][0] is table and _tuned[key][1] is table[key[2]]):
         return []
     if not any(statement.value is table[key[2]] for statement in said):

@@ -62,7 +62,8 @@ def _close(losses: Any) -> None:
 
 def _release_locals(error: BaseException | None) -> None:
     """A traceback holds the variables of each of its frames, and so the trial's model."""
-    pending, seen = [error], set()
+    pending = [error]
+    seen = set()
     while pending:
         if (error := pending.pop()) is not None and id(error) not in seen:
             seen.add(id(error))

@@ -16,7 +16,8 @@ from witnesses import compositions, dense_posterior, landscape, stock_twin, tabl
 
 
 def test_gibbon_batch_is_botorchs_summed_over_growing_pending_points():
-    model, batch = trained(noise=0.5), table(5)
+    model = trained(noise=0.5)
+    batch = table(5)
     minima = torch.tensor([-405.0, -408.0, -412.0], dtype=torch.float64)
     oracle = qLowerBoundMaxValueEntropy(stock_twin(model), batch, maximize=False)
     oracle.posterior_max_values = -minima[:, None]
@@ -30,7 +31,8 @@ def test_gibbon_batch_is_botorchs_summed_over_growing_pending_points():
 
 @pytest.mark.parametrize("rows", [12, 600])
 def test_assign_gibbon_is_the_greedy_maximiser_of_gibbon_batch(rows):
-    model, points = trained(noise=1.0), table(rows)
+    model = trained(noise=1.0)
+    points = table(rows)
     belief = Belief.from_model(model, points)
     minima = joint_minima(belief, model.snapshot().incumbent, 64, np.random.default_rng(model.version))
     chosen = []
@@ -44,7 +46,9 @@ def test_assign_gibbon_is_the_greedy_maximiser_of_gibbon_batch(rows):
 
 @pytest.mark.parametrize(("rows", "observed"), [(300, 40), (2500, 10), (2500, 300)])
 def test_joint_minima_follow_dense_joint_draws(rows, observed):
-    x, points, rng = compositions(observed), compositions(rows, seed=1), np.random.default_rng(0)
+    x = compositions(observed)
+    points = compositions(rows, seed=1)
+    rng = np.random.default_rng(0)
     mean, covariance = dense_posterior(x, landscape(x), points)
     root = np.linalg.cholesky(covariance + 1e-8 * np.eye(rows))
     exact = (mean + rng.normal(size=(1500, rows)) @ root.T).min(1)
@@ -65,7 +69,8 @@ def test_ties_go_to_the_source_with_fewer_picks():
 
 
 def test_q_ei_cycles_through_the_ranking():
-    model, points = trained(), table(4)
+    model = trained()
+    points = table(4)
     ranking = model.expected_improvement(points).argsort(descending=True).tolist()
     assert model.assign_q_ei(list(enumerate(points)), 6) == ranking + ranking[:2]
     assert FunnelModel().assign_q_ei(list(enumerate(points)), 5) == [0, 1, 2, 3, 0]

@@ -36,7 +36,8 @@ def test_values_and_slopes_match_mpmath(function, gamma):
     point = tensor(gamma).requires_grad_()
     value = function(point)
     with mp.workdps(260):
-        exact, slope = float(EXACT[function](mp.mpf(gamma))), float(mp.diff(EXACT[function], gamma))
+        exact = float(EXACT[function](mp.mpf(gamma)))
+        slope = float(mp.diff(EXACT[function], gamma))
     assert value.item() == pytest.approx(exact, rel=1e-9, abs=0)
     assert torch.autograd.grad(value, point)[0].item() == pytest.approx(slope, rel=1e-5, abs=1e-12)
 

@@ -32,7 +32,8 @@ WITH_PENDING = ["q-ei", "mes", "gibbon"]
 
 @pytest.mark.parametrize("name", BUILDERS)
 def test_same_values_on_a_stock_model_and_right_gradients(name):
-    model, points = trained(noise=0.2), table(8, seed=2)[:, None]
+    model = trained(noise=0.2)
+    points = table(8, seed=2)[:, None]
     ours, theirs = (BUILDERS[name](each, table(50)) for each in (model, stock_twin(model)))
     for pending in (None, table(2, seed=3)) if name in WITH_PENDING else (None,):
         ours.set_X_pending(pending)
@@ -55,8 +56,10 @@ def test_every_acquisition_prefers_the_low_end(name, ours):
 
 
 def test_wrappers_share_the_models_formulas():
-    model, points = trained(), table(6, seed=2)
-    entropy, gibbon = MaxValueEntropy(model, table(50)), Gibbon(model, table(50))
+    model = trained()
+    points = table(6, seed=2)
+    entropy = MaxValueEntropy(model, table(50))
+    gibbon = Gibbon(model, table(50))
     torch.testing.assert_close(entropy(points[:, None]), model.max_value_entropy(points, entropy.minima))
     whole = model.gibbon_batch(points, gibbon.minima)
     torch.testing.assert_close(gibbon(points)[0], whole)
@@ -65,7 +68,8 @@ def test_wrappers_share_the_models_formulas():
 
 
 def test_monte_carlo_ei_matches_analytic_ei_and_botorch_near_minus_396():
-    model, points = trained(), table(12, seed=2)
+    model = trained()
+    points = table(12, seed=2)
     ours = qExpectedImprovement(model, n_samples=2**14)
     torch.testing.assert_close(ours(points[:, None]), model.expected_improvement(points), rtol=0, atol=3e-3)
     theirs = stock.qExpectedImprovement(
@@ -91,7 +95,8 @@ def test_one_point_pending_three_times(name, noise):
 @pytest.mark.parametrize("name", ["q-ei", "gibbon"])
 @pytest.mark.parametrize("twin", [False, True])
 def test_select_equals_botorchs_sequential_greedy(name, twin):
-    model, choices = trained(noise=0.3), table(60, seed=2)
+    model = trained(noise=0.3)
+    choices = table(60, seed=2)
     acquisition = BUILDERS[name](stock_twin(model) if twin else model, choices)
     acquisition.set_X_pending(table(2, seed=3))
     index, values = acquisition.select(torch.cat([choices * torch.nan, choices]), 7)
@@ -99,7 +104,8 @@ def test_select_equals_botorchs_sequential_greedy(name, twin):
 
 
 def test_q_ei_falls_back_on_log_ei_when_no_sample_improves():
-    model, choices = trained(), table(20)
+    model = trained()
+    choices = table(20)
     ranking = LogExpectedImprovement(model, -900.0)(choices[:, None]).argsort(descending=True)
     assert qExpectedImprovement(model, -900.0).select(choices, 3)[0].tolist() == ranking[:3].tolist()
 
@@ -135,7 +141,8 @@ REGIONS = {
 @pytest.mark.parametrize("name", REGIONS)
 def test_the_optimum_in_a_region_lies_in_it_and_beats_a_dense_table(name):
     options, holds = REGIONS[name]
-    acquisition, rng = LogExpectedImprovement(trained(60)), np.random.default_rng(0)
+    acquisition = LogExpectedImprovement(trained(60))
+    rng = np.random.default_rng(0)
     point, value = optimize_on_simplex(acquisition, d=5, n_restarts=4, **options)
     assert holds(point.numpy()) and point.min() >= 0 and point.sum().item() == pytest.approx(1, abs=1e-12)
     dense = rng.dirichlet(np.full(5, 3000 if name == "a sliver" else 0.4), 20_000)

@@ -36,7 +36,8 @@ def test_fit_then_sample(command):
     assert status == 0 and report["kind"] == "molecular" and report["held_out"] == 10 and report["forces"]["mae"] < 0.02
     ase.io.write("start.xyz", frames(1)[0][[4, 1, 0, 2, 3]])
     status, out, error = command("sample model.pt start.xyz --chains 4 --n-samples 40 --warmup 50 --temperature 200")
-    trajectory, model = ase.io.read("chain.extxyz", ":"), RFFModel.load("model.pt")
+    trajectory = ase.io.read("chain.extxyz", ":")
+    model = RFFModel.load("model.pt")
     assert status == 0 and "split R-hat" in out and "another order" in error and len(trajectory) == 160
     assert model(trajectory[-1]).item() == pytest.approx(trajectory[-1].get_potential_energy(), abs=1e-6)
     assert all(Path(name).stat().st_size > 10_000 for name in ("model-parity.png", "chain-trace.png"))
@@ -46,7 +47,9 @@ def test_fit_then_sample(command):
 def test_unknown_keys_are_listed_and_can_be_named(command):
     structures = frames(20)
     for atoms in structures:
-        atoms.info["U0"], atoms.arrays["pull"], atoms.calc = atoms.get_potential_energy(), atoms.get_forces(), None
+        atoms.info["U0"] = atoms.get_potential_energy()
+        atoms.arrays["pull"] = atoms.get_forces()
+        atoms.calc = None
     ase.io.write("train.extxyz", structures)
     status, _, error = command("fit train.extxyz")
     assert status == 2 and "frame 0 has no energy; its keys are: U0" in error and "--energy-key" in error
@@ -75,7 +78,8 @@ def test_a_frame_without_labels_changes_nothing_but_is_reported(command):
 
 
 def test_which_frames_need_the_local_model():
-    ethanol, water = rattled(molecule("CH3CH2OH"), 4), molecule("H2O")
+    ethanol = rattled(molecule("CH3CH2OH"), 4)
+    water = molecule("H2O")
     assert why_local(ethanol) is None and why_local(rattled(Icosahedron("Cu", 2)[:4], 4)) is None
     assert "Cu13 can trade" in why_local(rattled(Icosahedron("Cu", 2), 2))
     assert "differ in their atoms" in why_local([*ethanol, water])
@@ -92,7 +96,8 @@ def test_a_run_folder_of_mixed_sizes_is_fitted_and_sampled(command):
     status, out, _ = command("fit run --n-features 30 --out run/model.zip")
     assert status == 0 and "local: the frames differ in their atoms" in out
     status, out, _ = command("sample run --temperature 100..150 --n-samples 20 --warmup 20 --max-steps 4 --json")
-    report, last = json.loads(out), ase.io.read("chain.extxyz")
+    report = json.loads(out)
+    last = ase.io.read("chain.extxyz")
     assert status == 0 and report["curve"]["temperature"][::100] == pytest.approx([100, 150])
     assert LocalRFFModel.load("run/model.zip")(last).item() == pytest.approx(last.get_potential_energy(), abs=1e-5)
     assert 0 < report["model_error"] < 1

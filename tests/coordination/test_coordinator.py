@@ -34,7 +34,8 @@ def sources(tickets):
 
 
 def test_predictions_are_a_dense_gp_of_capped_standardised_energies():
-    x, queries = compositions(40), compositions(9, seed=1)
+    x = compositions(40)
+    queries = compositions(9, seed=1)
     y = np.minimum(landscape(x), landscape(x).min() + 5)
     mean, covariance = dense_posterior(x, y, queries, 0.6 * y.std(), length_scale=0.1, amplitude=y.std())
     coordinator = Coordinator(0.1, 0.6, energy_cap=5)
@@ -89,7 +90,8 @@ def test_asking_before_telling(policy):
 
 
 def test_the_archive_keeps_the_lowest_payload_and_counts_the_rest():
-    coordinator, positions = Coordinator(), np.ones(3)
+    coordinator = Coordinator()
+    positions = np.ones(3)
     (ticket,) = coordinator.ask([("a", [1, 3])])
     assert coordinator.tell([1, 3], -1.0, {"x": positions}, ticket) and not coordinator.pending
     positions[:] = 0
@@ -124,7 +126,8 @@ def test_compression_bounds_the_model_and_keeps_the_archive():
 
 
 def test_many_threads_lose_nothing():
-    coordinator, rows = Coordinator(max_model_size=50), compositions(240)
+    coordinator = Coordinator(max_model_size=50)
+    rows = compositions(240)
 
     def replica(row):
         (ticket,) = coordinator.ask(CANDIDATES)
@@ -150,12 +153,14 @@ def test_a_loaded_coordinator_continues_like_the_original(tmp_path):
 
 @pytest.mark.parametrize("policy", ["gibbon", "ei", "mes", "mean"])
 def test_estimates_carry_what_the_descriptor_cannot_see(policy, tmp_path):
-    rng, coordinator = np.random.default_rng(0), Coordinator(0.3, 0.1, energy_cap=100)
+    rng = np.random.default_rng(0)
+    coordinator = Coordinator(0.3, 0.1, energy_cap=100)
     for x, hidden in zip(rng.dirichlet(np.ones(3), 60), rng.normal(0, 3, 60), strict=True):
         coordinator.tell(x, 2 * x[0] + hidden, estimate=hidden + 500)
     coordinator.save(tmp_path / "saved")
     coordinator = Coordinator.load(tmp_path / "saved")
-    table, estimates = [[0.1, 0.5, 0.4], [0.1, 0.5, 0.4], [0.7, 0.2, 0.1]], [503.0, 483.0, 483.0]
+    table = [[0.1, 0.5, 0.4], [0.1, 0.5, 0.4], [0.7, 0.2, 0.1]]
+    estimates = [503.0, 483.0, 483.0]
     assert coordinator.predict(table, estimates)[0].tolist() == pytest.approx([3.2, -16.8, -15.6], abs=0.1)
     assert coordinator.ask(list(enumerate(table)), 1, policy, estimates=estimates)[0].source == 1
     for wrong in None, [1.0], [1.0, np.nan, 2.0]:
@@ -164,7 +169,8 @@ def test_estimates_carry_what_the_descriptor_cannot_see(policy, tmp_path):
 
 
 def test_a_ticket_that_has_been_through_json_is_closed_by_its_id():
-    coordinator, candidates = Coordinator(), [(("chain", 1), [1, 3])]
+    coordinator = Coordinator()
+    candidates = [(("chain", 1), [1, 3])]
     for form in (lambda fields: Ticket(**fields), dict, lambda fields: fields["id"]):
         (ticket,) = coordinator.ask(candidates, max_family_size=1)
         coordinator.tell([1, 3], 0.0, ticket=form(json.loads(json.dumps(asdict(ticket)))))

@@ -43,7 +43,8 @@ def test_a_torn_last_line_is_passed_over_and_a_damaged_one_is_named(tmp_path):
 
 
 def test_a_tell_that_met_a_full_disk_is_kept_when_it_is_repeated(tmp_path, monkeypatch):
-    folder, write = CoordinatorFolder(tmp_path / "a", {}), os.pwrite
+    folder = CoordinatorFolder(tmp_path / "a", {})
+    write = os.pwrite
     with monkeypatch.context() as patch, pytest.raises(OSError, match="disk full"):
         patch.setattr(os, "pwrite", lambda file, line, at: write(file, line[:40], at))
         tell(folder, 0, key="k")

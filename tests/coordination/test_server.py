@@ -62,7 +62,8 @@ def request(folder, method, path, body=None, token=None, **headers):
 
 
 def test_it_decides_as_a_coordinator_does_and_survives_sigkill(tmp_path):
-    folder, local = tmp_path / "served", Coordinator(seed=3)
+    folder = tmp_path / "served"
+    local = Coordinator(seed=3)
     payload = {"positions": np.eye(3, dtype=np.float32), 4: ("a", None, np.inf), "__funnel_bo__": 1}
     with running(folder, "--seed", "3") as (process, remote):
         assert remote.best is None

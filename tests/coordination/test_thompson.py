@@ -29,7 +29,9 @@ def informed():
 
 def test_paths_have_the_posteriors_mean_and_covariance(monkeypatch):
     monkeypatch.setattr(paths, "_BOLDNESS", (1.0,))
-    x, points, settings = compositions(20), table(6), {"length_scale": 0.3, "amplitude": 5.0, "noise": 1.0}
+    x = compositions(20)
+    points = table(6)
+    settings = {"length_scale": 0.3, "amplitude": 5.0, "noise": 1.0}
     posterior = trained(20, **settings).snapshot()
     draws = torch.cat([paths.Paths(posterior, points, seed).values(posterior, [*range(256)]) for seed in range(16)])
     mean, covariance = dense_posterior(x, landscape(x), points.numpy(), **settings)
@@ -41,7 +43,9 @@ def test_paths_have_the_posteriors_mean_and_covariance(monkeypatch):
 @pytest.mark.parametrize("kept", [2**24, 0])
 def test_paths_that_follow_a_model_equal_new_ones(kept, monkeypatch):
     monkeypatch.setattr(paths, "_MOST_KEPT_ENTRIES", kept)
-    model, points, x = FunnelModel(0.2, 5.0, 0.3), table(1100), compositions(200, seed=4)
+    model = FunnelModel(0.2, 5.0, 0.3)
+    points = table(1100)
+    x = compositions(200, seed=4)
     following = paths.Paths(model.snapshot(), points, 0)
     for change in (x[:5], x[5:6], x[:2], x[6:], 30):
         model.compress(change) if isinstance(change, int) else model.observe(change, landscape(change) - len(model))
@@ -64,7 +68,8 @@ def test_replicas_that_outnumber_the_rows_go_to_the_best_of_them(informed):
 
 
 def test_rows_that_have_been_seen_give_way_and_cancelled_ones_return(informed):
-    coordinator, candidates = informed(), list(enumerate(compositions(50, seed=1)))
+    coordinator = informed()
+    candidates = list(enumerate(compositions(50, seed=1)))
     first = coordinator.ask(candidates, 5)
     for ticket in first[1:]:
         coordinator.tell(np.float32(ticket.descriptor), wavy(np.array(ticket.descriptor)), ticket=ticket)
@@ -75,13 +80,15 @@ def test_rows_that_have_been_seen_give_way_and_cancelled_ones_return(informed):
 
 def test_single_asks_equal_one_batch(informed):
     candidates = [(index % 40, row) for index, row in enumerate(compositions(200, seed=1))]
-    one, other = informed(), informed()
+    one = informed()
+    other = informed()
     singly = [one.ask(candidates, max_family_size=2)[0] for _ in range(80)]
     assert singly == other.ask(candidates, 90, max_family_size=2)
 
 
 def test_a_decision_costs_no_more_with_more_pending_work(informed):
-    candidates, costs = list(enumerate(compositions(4096, seed=1))), []
+    candidates = list(enumerate(compositions(4096, seed=1)))
+    costs = []
     for pending in (256, 2048):
         coordinator = informed()
         coordinator.ask(candidates, pending)
@@ -91,7 +98,8 @@ def test_a_decision_costs_no_more_with_more_pending_work(informed):
 
 
 def test_a_copy_continues_alike_while_landings_are_being_overlooked(informed):
-    coordinator, candidates = informed(), list(enumerate(compositions(1000, seed=1)))
+    coordinator = informed()
+    candidates = list(enumerate(compositions(1000, seed=1)))
     coordinator.ask(candidates, 320)
     for row in compositions(5, seed=2):
         coordinator.tell(row, wavy(row) + 3)
@@ -99,7 +107,9 @@ def test_a_copy_continues_alike_while_landings_are_being_overlooked(informed):
 
 
 def test_a_compressed_fit_of_noisy_landings_stays_unbiased():
-    x, rng, coordinator = compositions(1500), np.random.default_rng(0), Coordinator(max_model_size=256)
+    x = compositions(1500)
+    rng = np.random.default_rng(0)
+    coordinator = Coordinator(max_model_size=256)
     for row in x:
         coordinator.tell(row, wavy(row) + rng.normal(0, 2))
     errors = coordinator.predict(x)[0].numpy() - wavy(x)

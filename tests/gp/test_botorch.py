@@ -40,7 +40,8 @@ def sampler(count=64):
 
 
 def on_both(function, atol=1e-6, **options):
-    model, results = trained(30, length_scale=0.25, amplitude=6.0, noise=0.1, **options), []
+    model = trained(30, length_scale=0.25, amplitude=6.0, noise=0.1, **options)
+    results = []
     assert isinstance(model, ExactGP)
     for each in (model, stock_twin(model)):
         with torch.random.fork_rng():
@@ -143,7 +144,9 @@ def test_a_fantasy_outlives_changes_to_its_parent():
 
 
 def test_500_fantasy_rounds_keep_no_tensors():
-    model, draws, counts = trained(), sampler(4), []
+    model = trained()
+    draws = sampler(4)
+    counts = []
     for step in range(500):
         points = table(2, seed=step).requires_grad_()
         model.fantasize(points, draws).posterior(table(3)).mean.sum().backward()
@@ -154,7 +157,8 @@ def test_500_fantasy_rounds_keep_no_tensors():
 
 
 def test_fit_gpytorch_mll():
-    x, fitted = compositions(60), []
+    x = compositions(60)
+    fitted = []
     y = landscape(x) + np.random.default_rng(0).normal(0, 0.3, 60)
     model = FunnelModel(0.3, 5.0, 0.5)
     model.observe(x, y)
@@ -177,7 +181,8 @@ def test_fit_gpytorch_mll_from_the_defaults():
 
 @pytest.mark.parametrize("metric", ["hellinger", "euclidean"])
 def test_pathwise_samples_have_the_posterior_moments(metric):
-    model, points = trained(25, metric=metric, length_scale=0.25), table(6) * 1.1
+    model = trained(25, metric=metric, length_scale=0.25)
+    points = table(6) * 1.1
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         samples = draw_matheron_paths(model, torch.Size([4000]))(points)
@@ -195,7 +200,8 @@ def test_analytic_ei_agrees_with_ours():
 
 @pytest.mark.parametrize("given", [{}, GIVEN], ids=["defaults", "given"])
 def test_fit_gpytorch_mll_gives_the_same_fit_at_any_scale(given):
-    x, fits = compositions(40), []
+    x = compositions(40)
+    fits = []
     y = landscape(x) + np.random.default_rng(0).normal(0, 0.3, 40)
     for unit in (1.0, 1e-3, 1e5):
         model = FunnelModel(**given)
@@ -237,7 +243,8 @@ def test_a_model_built_as_ax_builds_it_keeps_its_data_when_it_loads_a_state():
         data = SupervisedDataset(x[:count], y[:count], feature_names=["a", "b"], outcome_names=["y"])
         return FunnelModel(**FunnelModel.construct_inputs(data, **options), input_transform=Normalize(2))
 
-    whole, fold = built(30), built(20)
+    whole = built(30)
+    fold = built(20)
     fold.load_state_dict(whole.state_dict())
     assert (len(fold), fold.metric, fold.repeats) == (20, "euclidean", "mean")
     torch.testing.assert_close(fold.length_scale, whole.length_scale)
@@ -276,7 +283,8 @@ def test_ax_takes_it_as_a_surrogate():
 
 
 def test_settings_through_gpytorch_are_honoured_or_refused():
-    model, far = trained(), [[1.0, 0, 0, 0, 0]]
+    model = trained()
+    far = [[1.0, 0, 0, 0, 0]]
     model.mean_module.constant = -300.0
     assert model.hyperparameters.prior_mean == -300 and model.predict(far)[0] > -320
     for name, value in (("input_transform", Normalize(5)), ("outcome_transform", Standardize(1))):
@@ -300,7 +308,8 @@ def test_gpytorchs_setters_are_noticed_without_reading_values(monkeypatch):
 
 
 def test_pathwise_samples_follow_separate_length_scales_and_known_noise():
-    x, points = compositions(20), table(5)
+    x = compositions(20)
+    points = table(5)
     model = FunnelModel([0.2, 0.5, 2.0, 2.0, 2.0], 6.0, 0.01)
     model.observe(x, landscape(x), noise=np.linspace(0.1, 4, 20))
     with torch.random.fork_rng(), torch.no_grad():

@@ -27,7 +27,8 @@ def r_squared(mean, truth):
 def test_the_likelihood_is_scipys_and_its_gradient_is_its_slope():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(12, 3)), rng.normal(size=12)
-    counts, precisions = np.tile([1.0, 3.0, 0.0], 4), np.tile([0.0, 2.0, 9.0], 4)
+    counts = np.tile([1.0, 3.0, 0.0], 4)
+    precisions = np.tile([0.0, 2.0, 9.0], 4)
     live = np.arange(12) < 10
     parts = (x, y * live, 1.0 * live, counts, precisions, np.array([6.0]), np.array([0.7]))
     likelihood = Likelihood(*(torch.from_numpy(part)[None] for part in parts))
@@ -51,11 +52,9 @@ def test_defaults_predict_when_three_inputs_matter(metric, width):
     rng = np.random.default_rng(1)
     x = rng.random((400, width)) if metric == "euclidean" else rng.dirichlet(np.ones(width), 400)
     y = few_matter(x)
-    model, models, coordinator = (
-        FunnelModel(metric=metric),
-        FunnelModelBatch(1, metric=metric),
-        Coordinator(metric=metric),
-    )
+    model = FunnelModel(metric=metric)
+    models = FunnelModelBatch(1, metric=metric)
+    coordinator = Coordinator(metric=metric)
     model.observe(x[:100], y[:100])
     models.observe(x[None, :100], y[None, :100])
     for row, energy in zip(x[:100], y, strict=False):
@@ -77,7 +76,8 @@ def bowl(x):
 
 
 def test_the_evidence_chooses_between_shares_and_their_roots():
-    x, queries = compositions(40), compositions(200, seed=1)
+    x = compositions(40)
+    queries = compositions(200, seed=1)
     truths = np.stack([bowl(x), np.sin(4 * np.sqrt(x[:, 0])) + np.sqrt(x[:, 1])])
     models = FunnelModelBatch(2)
     models.observe(np.stack([x, x]), truths)
@@ -93,7 +93,8 @@ def test_the_evidence_chooses_between_shares_and_their_roots():
 
 
 def test_a_coordinator_keeps_its_power_in_its_state():
-    x, coordinator = compositions(40), Coordinator()
+    x = compositions(40)
+    coordinator = Coordinator()
     for row in x:
         coordinator.tell(row, bowl(row))
     expected = coordinator.predict(compositions(9, seed=1))
@@ -104,7 +105,8 @@ def test_a_coordinator_keeps_its_power_in_its_state():
 
 @pytest.mark.parametrize("route", ["setter", "gpytorch", "batch"])
 def test_a_given_length_scale_measures_roots_unless_it_is_the_fitted_one(route):
-    x, model = compositions(40), FunnelModel()
+    x = compositions(40)
+    model = FunnelModel()
     model.observe(x, bowl(x))
     model.length_scale = model.length_scale
     assert model.power == 1
@@ -122,7 +124,9 @@ def test_a_given_length_scale_measures_roots_unless_it_is_the_fitted_one(route):
 
 
 def test_columns_in_any_units_give_the_same_fit():
-    x, units, means = np.random.default_rng(0).random((90, 4)), np.array([1e3, 1e-3, 1.0, 50.0]), []
+    x = np.random.default_rng(0).random((90, 4))
+    units = np.array([1e3, 1e-3, 1.0, 50.0])
+    means = []
     for scaled in (x, x * units + 7):
         model = FunnelModel.new_euclidean()
         model.observe(scaled[:60], few_matter(x[:60]))
@@ -140,9 +144,12 @@ def test_default_intervals_cover_at_any_energy_scale():
 
 
 def test_fits_are_geometrically_rare_and_questions_change_none(monkeypatch):
-    sizes, fit = [], surrogate.fitted_hyperparameters
+    sizes = []
+    fit = surrogate.fitted_hyperparameters
     monkeypatch.setattr(surrogate, "fitted_hyperparameters", lambda *a: sizes.append(a[1].energies.numel()) or fit(*a))
-    x, quiet, asked = compositions(60), FunnelModel(), FunnelModel()
+    x = compositions(60)
+    quiet = FunnelModel()
+    asked = FunnelModel()
     for row in x:
         quiet.observe(row, landscape(row))
     assert sizes[0] == 2 and sizes[-1] >= 50 and all(np.diff(np.log(sizes)) >= np.log(1.2) - 1e-9)
@@ -154,7 +161,10 @@ def test_fits_are_geometrically_rare_and_questions_change_none(monkeypatch):
 
 
 def test_a_large_block_is_fitted_first_and_factorised_once(monkeypatch):
-    x, model, sizes, append = compositions(1600), FunnelModel(), [], Posterior._append
+    x = compositions(1600)
+    model = FunnelModel()
+    sizes = []
+    append = Posterior._append
     monkeypatch.setattr(Posterior, "_append", lambda *a: sizes.append(a[-1]) or append(*a))
     model.observe(x[:1599], landscape(x[:1599]))
     settings = model.hyperparameters
@@ -165,7 +175,8 @@ def test_a_large_block_is_fitted_first_and_factorised_once(monkeypatch):
 
 
 def test_given_values_stay_and_none_hands_one_back_to_the_data():
-    x, model = compositions(50), FunnelModel(noise=0.3)
+    x = compositions(50)
+    model = FunnelModel(noise=0.3)
     model.observe(x[:20], landscape(x[:20]))
     model.length_scale = lengths = [0.2, 0.4, 1.0, 1.0, 2.0]
     amplitude = model.amplitude
@@ -183,7 +194,8 @@ def test_given_values_stay_and_none_hands_one_back_to_the_data():
 @pytest.mark.parametrize("route", ["file", "pickle", "deepcopy", "state_dict"])
 def test_a_copy_goes_on_fitting_like_the_original(route, tmp_path):
     x = compositions(40)
-    model, twin = FunnelModel(repeats="mean"), FunnelModel(repeats="mean")
+    model = FunnelModel(repeats="mean")
+    twin = FunnelModel(repeats="mean")
     model.observe(x[:25], landscape(x[:25]))
     model.observe(x[:2], landscape(x[:2]) + 0.1, noise=[0.2, np.nan])
     model.save(tmp_path / "model")

@@ -27,7 +27,8 @@ def test_kernels_match_their_formulas(kernel):
 
 @pytest.mark.parametrize("count", [1, 2, 17, 800, 801])
 def test_matches_a_dense_solve_under_gpytorch_defaults(count):
-    x, queries = compositions(count), compositions(30, seed=1)
+    x = compositions(count)
+    queries = compositions(30, seed=1)
     # GPyTorch's own defaults switch to iterative solves above 800 points; importing BoTorch hides them.
     with gpytorch.settings.max_cholesky_size(800), gpytorch.settings.fast_computations():
         model = trained(count)
@@ -38,7 +39,9 @@ def test_matches_a_dense_solve_under_gpytorch_defaults(count):
 
 def test_matches_scikit_learn():
     rng = np.random.default_rng(0)
-    x, y, queries = rng.normal(size=(60, 3)), rng.normal(size=60), rng.normal(size=(20, 3))
+    x = rng.normal(size=(60, 3))
+    y = rng.normal(size=60)
+    queries = rng.normal(size=(20, 3))
     model = FunnelModel.new_euclidean(0.8, 2.0, 0.1)
     model.observe(x, y)
     model.set_prior_mean(0)
@@ -56,7 +59,9 @@ def test_euclidean_keeps_its_digits_far_from_the_origin(offset, spread):
 
 @given(st.lists(st.lists(st.tuples(st.integers(0, 24), st.integers(-50, 50)), min_size=1), min_size=1, max_size=6))
 def test_any_history_keeps_the_lowest_energy_at_each_site(batches):
-    sites, model, lowest = compositions(25), FunnelModel(**GIVEN), {}
+    sites = compositions(25)
+    model = FunnelModel(**GIVEN)
+    lowest = {}
     for batch in batches:
         model.observe([sites[i] * (1 + abs(e)) for i, e in batch], [e for _, e in batch])
         for i, e in batch:
@@ -66,8 +71,10 @@ def test_any_history_keeps_the_lowest_energy_at_each_site(batches):
 
 
 def test_5000_appends_and_lowered_energies_equal_a_rebuild():
-    rng, sites = np.random.default_rng(0), compositions(700)
-    model, lowest = FunnelModel(**GIVEN), np.full(700, np.inf)
+    rng = np.random.default_rng(0)
+    sites = compositions(700)
+    model = FunnelModel(**GIVEN)
+    lowest = np.full(700, np.inf)
     for index in [*range(700), *rng.integers(700, size=4300)]:
         energy = landscape(sites[index]) + rng.normal()
         model.observe(sites[index], energy)
@@ -105,7 +112,8 @@ def test_gradients_are_right_inside_and_finite_on_the_boundary():
 
 
 def test_backward_after_observe_is_of_the_posterior_that_was_queried():
-    model, point = trained(20), table(2).requires_grad_()
+    model = trained(20)
+    point = table(2).requires_grad_()
     expected = torch.autograd.grad(sum(model.predict(point)).sum(), point)[0]
     value = sum(model.predict(point)).sum()
     model.observe(point.detach() + 0.01, [-420.0, -380.0])
@@ -121,7 +129,8 @@ def test_gradient_after_first_use_in_inference_mode():
 
 
 def test_two_extensions_of_one_snapshot_do_not_share_rows():
-    x, queries = table(22), table(9, seed=5)
+    x = table(22)
+    queries = table(9, seed=5)
     model = FunnelModel(**GIVEN)
     model.observe(x[:20], landscape(x.numpy())[:20])
     branch = model.snapshot().observe(x[20:21], x.new_tensor([-380.0]))
@@ -132,12 +141,15 @@ def test_two_extensions_of_one_snapshot_do_not_share_rows():
 
 
 def test_readers_always_see_a_whole_posterior():
-    x, queries = compositions(150), table(4)
-    reference, wholes = FunnelModel(**GIVEN), []
+    x = compositions(150)
+    queries = table(4)
+    reference = FunnelModel(**GIVEN)
+    wholes = []
     for row in x:
         reference.observe(row, landscape(row))
         wholes.append(torch.cat(reference.predict(queries)))
-    model, seen = trained(1), []
+    model = trained(1)
+    seen = []
     writer = threading.Thread(target=lambda: [model.observe(row, landscape(row)) for row in x])
     writer.start()
     while writer.is_alive() or not seen:
@@ -146,7 +158,8 @@ def test_readers_always_see_a_whole_posterior():
 
 
 def test_chunked_prediction_equals_small_queries():
-    model, queries = trained(300), table(3000)
+    model = trained(300)
+    queries = table(3000)
     pieces = [torch.stack(model.predict(part)) for part in queries.split(100)]
     torch.testing.assert_close(torch.stack(model.predict(queries)), torch.cat(pieces, 1), rtol=0, atol=1e-10)
     assert model.predict(queries.view(3, 10, 100, 5))[1].shape == (3, 10, 100)

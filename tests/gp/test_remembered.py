@@ -21,7 +21,9 @@ def assert_agrees_with_a_new_solve(model, table):
 
 
 def test_a_table_follows_every_kind_of_change():
-    model, table, first = FunnelModel(0.15, 20.0, 0.5), draw(40), draw(20)
+    model = FunnelModel(0.15, 20.0, 0.5)
+    table = draw(40)
+    first = draw(20)
     model.observe(first, RNG.normal(size=20))
     changes = [
         lambda: model.observe(draw(1)[0], 1.0),
@@ -44,14 +46,17 @@ def test_a_table_follows_every_kind_of_change():
 
 @pytest.mark.parametrize("shape", [(40,), (3, 40)])
 def test_models_of_a_batch_may_grow_at_different_rates(shape):
-    models, table = FunnelModelBatch(3, 0.15, 20.0, 0.5), draw(*shape)
+    models = FunnelModelBatch(3, 0.15, 20.0, 0.5)
+    table = draw(*shape)
     for _ in range(40):
         models.observe(draw(3), RNG.normal(size=3), mask=RNG.random(3) < [0.2, 0.6, 1])
         assert_agrees_with_a_new_solve(models, table)
 
 
 def test_older_snapshots_and_threads_get_their_own_answers():
-    model, table, snapshots = FunnelModel(0.15, 20.0, 0.5), torch.from_numpy(draw(40)), []
+    model = FunnelModel(0.15, 20.0, 0.5)
+    table = torch.from_numpy(draw(40))
+    snapshots = []
     for point in draw(14):
         model.observe(point, RNG.normal())
         snapshots.append(model.snapshot())

@@ -16,8 +16,10 @@ ROW = st.tuples(st.integers(0, 7), st.integers(-50, 50), st.sampled_from([np.nan
 
 
 def test_the_mean_of_noisy_repeats_is_about_zero():
-    sites, draws = compositions(10), np.random.default_rng(0).normal(size=(20, 10))
-    averaged, lowest = FunnelModel(repeats="mean"), FunnelModel()
+    sites = compositions(10)
+    draws = np.random.default_rng(0).normal(size=(20, 10))
+    averaged = FunnelModel(repeats="mean")
+    lowest = FunnelModel()
     for energies in draws:
         averaged.observe(sites, energies)
         lowest.observe(sites, energies)
@@ -27,7 +29,8 @@ def test_the_mean_of_noisy_repeats_is_about_zero():
 
 @given(st.lists(st.lists(ROW, min_size=1, max_size=6), min_size=1, max_size=8), st.sampled_from(["mean", "lowest"]))
 def test_any_history_equals_a_dense_gp_of_the_rows_that_count(history, repeats):
-    sites, queries = compositions(8), compositions(5, seed=1)
+    sites = compositions(8)
+    queries = compositions(5, seed=1)
     model = FunnelModel(0.3, 20.0, 3.0, repeats=repeats)
     model.set_prior_mean(1.0)
     for batch in history:
@@ -59,9 +62,11 @@ def test_a_repeat_updates_a_large_factor_without_factorising(monkeypatch):
 
 
 def test_known_noise_lets_the_fit_discount_bad_points():
-    x, rng = compositions(160), np.random.default_rng(0)
+    x = compositions(160)
+    rng = np.random.default_rng(0)
     noise = np.where(np.arange(80) % 2, 8.0, 0.05)
-    y, errors = landscape(x[:80]) + noise * rng.normal(size=80), []
+    y = landscape(x[:80]) + noise * rng.normal(size=80)
+    errors = []
     for known in (noise, None):
         model = FunnelModel()
         model.observe(x[:80], y, noise=known)
@@ -82,9 +87,12 @@ def test_bad_noise_is_named(noise, message):
 )
 def test_the_same_rows_in_float32_are_the_same_descriptors(metric, scale):
     x = scale * compositions(30)
-    both, energies = np.vstack([x, x.astype(np.float32)]), np.arange(60.0)
-    at_once, in_turn = FunnelModel(metric=metric), FunnelModel(metric=metric)
-    models, coordinator = FunnelModelBatch(1, metric=metric), Coordinator(metric=metric)
+    both = np.vstack([x, x.astype(np.float32)])
+    energies = np.arange(60.0)
+    at_once = FunnelModel(metric=metric)
+    in_turn = FunnelModel(metric=metric)
+    models = FunnelModelBatch(1, metric=metric)
+    coordinator = Coordinator(metric=metric)
     at_once.observe(both, energies)
     models.observe(both[None], energies[None])
     in_turn.observe(x, energies[:30])
@@ -103,7 +111,9 @@ def test_rows_far_from_the_origin_stay_distinct():
 
 
 def test_no_call_of_cdist_sees_too_many_pairs(monkeypatch):
-    x, pairs, cdist = 1e4 * compositions(120).reshape(4, 30, 5), [], torch.cdist
+    x = 1e4 * compositions(120).reshape(4, 30, 5)
+    pairs = []
+    cdist = torch.cdist
 
     def answers():
         models = FunnelModelBatch.new_euclidean(4, 20.0, 1.0, 0.1)

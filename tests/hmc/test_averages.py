@@ -29,7 +29,8 @@ def bond(x):
 
 @pytest.fixture(scope="module")
 def well():
-    stiffness, kT = leaf(2.0), leaf(0.5)
+    stiffness = leaf(2.0)
+    kT = leaf(0.5)
     return sample(lambda x: 0.5 * stiffness * square(x), torch.zeros(512, 2), kT, 120, n_warmup=60), stiffness, kT
 
 
@@ -55,7 +56,8 @@ def test_an_observable_with_its_own_parameters(well):
 
 @pytest.mark.parametrize("n_chains", [2, 16])
 def test_standard_errors_match_the_spread_between_runs(n_chains):
-    stiffness, rows = leaf(1.0), []
+    stiffness = leaf(1.0)
+    rows = []
     chains = sample(lambda x: 0.5 * stiffness * square(x), torch.zeros(n_chains, 1), 1.0, 1, n_warmup=50, max_steps=2)
     for _ in range(20):
         chains = chains.continued(320 // n_chains)

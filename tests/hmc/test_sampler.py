@@ -24,7 +24,8 @@ def trajectory(state, momentum, step, n_steps):
 
 
 def test_leapfrog_is_reversible_and_second_order():
-    x, momentum = LJ13[None], torch.tensor(np.random.default_rng(0).normal(size=(1, 13, 3)))
+    x = LJ13[None]
+    momentum = torch.tensor(np.random.default_rng(0).normal(size=(1, 13, 3)))
     start = State(x, *LennardJones().energy_and_gradient(x))
     end, final = trajectory(start, momentum, 0.005, 20)
     back, returned = trajectory(end, -final, 0.005, 20)
@@ -85,7 +86,8 @@ def test_a_seed_gives_one_result_whatever_the_default_device():
 
 
 def test_diagnostics_on_an_autoregression():
-    rng, draws = np.random.default_rng(0), torch.zeros(2000, 16, dtype=torch.float64)
+    rng = np.random.default_rng(0)
+    draws = torch.zeros(2000, 16, dtype=torch.float64)
     for index in range(1, 2000):
         draws[index] = 0.8 * draws[index - 1] + torch.tensor(rng.normal(size=16))
     assert effective_sample_size(draws).item() == pytest.approx(32_000 * 0.2 / 1.8, rel=0.12)
@@ -97,7 +99,8 @@ def test_diagnostics_on_an_autoregression():
 
 
 def test_agrees_with_pyros_nuts_on_a_fitted_model():
-    model, start = RFFModel.fit(frames(100), n_features=30, steps=20), torch.tensor(SHAPE)
+    model = RFFModel.fit(frames(100), n_features=30, steps=20)
+    start = torch.tensor(SHAPE)
     ours = sample(model, start.expand(16, 5, 3), 0.02, 150, n_warmup=80)
     with torch.random.fork_rng():
         torch.manual_seed(0)

@@ -144,7 +144,8 @@ def test_a_folded_molecule_has_room_to_stretch():
 
 
 def test_the_spheres_gradient_is_that_of_its_energy():
-    sphere, x = Sphere.at(0.9, 0.3), LJ13[None, :9].clone().requires_grad_()
+    sphere = Sphere.at(0.9, 0.3)
+    x = LJ13[None, :9].clone().requires_grad_()
     distance = (x - x.mean(1, keepdim=True)).norm(dim=-1)
     energy = 0.3 * ((distance - 0.9).relu() / 0.027).square().sum(1)
     got = sphere.added_to(x.new_zeros(1), torch.zeros_like(x), x.detach())

@@ -36,7 +36,8 @@ def test_the_survey_agrees_with_the_public_analysis(positions):
 
 @given(st.integers(0, 10_000), st.integers(2, 55))
 def test_moves_keep_every_atom_and_overlap_none(seed, n):
-    rng, parent = np.random.default_rng(seed), MACKAY[:n].copy()
+    rng = np.random.default_rng(seed)
+    parent = MACKAY[:n].copy()
     child = moved(REGROWTHS.moves[seed % 6], parent, rng)
     assert (parent == MACKAY[:n]).all()
     for positions in (child, rearrange_surface(child, rng)[0], moved(DISTURBANCES, parent, rng)):
@@ -65,11 +66,9 @@ def test_fragments_and_collapses_are_seen():
 
 def test_swap_energies_are_differences_of_the_linear_model():
     rng = np.random.default_rng(0)
-    lattice, occupants, weights = (
-        Lattice(MARKS, Survey.of(MARKS), 3),
-        rng.integers(3, size=75),
-        rng.normal(size=21),
-    )
+    lattice = Lattice(MARKS, Survey.of(MARKS), 3)
+    occupants = rng.integers(3, size=75)
+    weights = rng.normal(size=21)
     table = lattice.swap_energies(occupants, weights)
     for i, j in np.argwhere(np.isfinite(table))[::7]:
         swapped = occupants.copy()
@@ -78,8 +77,10 @@ def test_swap_energies_are_differences_of_the_linear_model():
 
 
 def test_swaps_learn_that_one_species_belongs_inside():
-    rng, species = np.random.default_rng(0), (np.arange(55) < 13).astype(int)
-    positions, evidence = rng.permutation(MACKAY), SwapEvidence.none(2)
+    rng = np.random.default_rng(0)
+    species = (np.arange(55) < 13).astype(int)
+    positions = rng.permutation(MACKAY)
+    evidence = SwapEvidence.none(2)
 
     def energy(x):
         return -0.1 * Survey.of(x).coordination[species == 1].sum()

@@ -18,7 +18,8 @@ SYSTEMS = [("Si2", None), ("Mg6O6", None), ("(H2O)5", None), ("Cu6(CO)2", None),
 
 @pytest.mark.parametrize(("composition", "support"), SYSTEMS)
 def test_moves_keep_molecules_rigid_and_leave_the_support_and_the_parent(composition, support):
-    system, rng = build_system(composition, support=support), np.random.default_rng(0)
+    system = build_system(composition, support=support)
+    rng = np.random.default_rng(0)
     bodies = Bodies(system)
     parents = np.array([general.assemble(bodies, rng) for _ in range(20)])
     assert Validity(system)(parents).all()
@@ -36,7 +37,8 @@ def test_moves_keep_molecules_rigid_and_leave_the_support_and_the_parent(composi
 
 @pytest.mark.parametrize("composition", ["C10", "Na8Cl8"])
 def test_symmetric_structures_have_many_point_groups_and_some_are_flat(composition):
-    system, rng = build_system(composition), np.random.default_rng(0)
+    system = build_system(composition)
+    rng = np.random.default_rng(0)
     structures = [symmetric.symmetric(Bodies(system), rng) for _ in range(60)]
     groups = [point_group(Sameness(system), positions) for positions in structures]
     assert len(set(groups)) > 6 and groups.count("C1") < 30

@@ -43,7 +43,9 @@ def leaf(value):
 @pytest.mark.parametrize("by_pair", [False, True])
 def test_energies_and_all_derivatives_match_the_formula_under_autograd(family, by_pair):
     rng = np.random.default_rng(1)
-    given, leaves, matrices = {}, [], {}
+    given = {}
+    leaves = []
+    matrices = {}
     others = [[j for j in range(13) if j != i] for i in range(13)]
     for name, typical in TYPICAL[family].items():
         values = [typical * rng.uniform(0.9, 1.1) if name not in "nm" else typical + k % 2 for k in range(6)]
@@ -82,7 +84,8 @@ def test_an_optimiser_recovers_a_parameter_that_it_changes_in_place():
 
 
 def test_the_derivative_of_a_force_by_a_parameter_raises_and_is_not_zero():
-    epsilon, positions = leaf(1.0), structures().requires_grad_()
+    epsilon = leaf(1.0)
+    positions = structures().requires_grad_()
     (gradient,) = torch.autograd.grad(LennardJones(epsilon)(positions).sum(), positions, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(gradient.square().sum() + epsilon, epsilon)

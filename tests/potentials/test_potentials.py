@@ -63,7 +63,8 @@ def test_a_potential_sits_in_a_graph_and_refuses_a_second_derivative():
 )
 @pytest.mark.parametrize("count", [1, 3])
 def test_torch_functions_of_a_batch_or_of_one_structure(energy, count):
-    positions, potential = shaken(2, 1.1, count), TorchPotential(energy)
+    positions = shaken(2, 1.1, count)
+    potential = TorchPotential(energy)
     for _ in range(2):
         with torch.inference_mode():
             torch.testing.assert_close(

@@ -38,11 +38,13 @@ def test_the_exact_gp_is_a_dense_solve_on_autograds_derivatives(frozen):
 
     x, energies, gradients = stacked(frames(4))
     blocks = [[with_gradient(lambda q, p=p: with_gradient(lambda r: k(r, q), p), b) for b in x] for p in x]
-    full, rows = torch.cat([torch.cat(line, 1) for line in blocks]).detach(), 1 + 3 * len(moving)
+    full = torch.cat([torch.cat(line, 1) for line in blocks]).detach()
+    rows = 1 + 3 * len(moving)
     noise = torch.diag(x.new_tensor([1e-6] + [1e-4] * (rows - 1)).repeat(3))
     weights = torch.linalg.solve(full[:-rows, :-rows] + noise, full[:-rows, -rows:])
     targets = torch.cat([(energies - energies[:3].mean())[:, None], gradients[:, moving].flatten(1)], 1)
-    mean, variance = targets[:3].flatten() @ weights, (full[-rows:, -rows:] - full[-rows:, :-rows] @ weights).diagonal()
+    mean = targets[:3].flatten() @ weights
+    variance = (full[-rows:, -rows:] - full[-rows:, :-rows] @ weights).diagonal()
 
     gp = ExactGP(KERNEL, frames(4)[:3], frozen=frozen)
     for (first, second), expected, shift in (
@@ -57,7 +59,9 @@ def test_the_exact_gp_is_a_dense_solve_on_autograds_derivatives(frozen):
 
 @pytest.mark.parametrize("frozen", [None, [0, 4]])
 def test_build_converges_to_the_exact_gp(frozen):
-    train, x, noises = frames(6), stacked(frames(30, seed=1))[0], (1e-3, 1e-2)
+    train = frames(6)
+    x = stacked(frames(30, seed=1))[0]
+    noises = (1e-3, 1e-2)
     exact = ExactGP(KERNEL, train, *noises, frozen)
     small, large = (RFFModel().build(KERNEL, train, count, *noises, frozen) for count in (150, 2400))
 
@@ -81,7 +85,8 @@ def test_frequencies_have_the_variance_of_an_exponent_without_a_half():
 
 
 def test_fitting_the_kernel_improves_the_exact_gp():
-    train, (x, _, gradients) = frames(25), stacked(frames(50, seed=1))
+    train = frames(25)
+    (x, _, gradients) = stacked(frames(50, seed=1))
     poor = InverseDistanceKernel(1.0, 0.2)
     before = (ExactGP(poor, train).energy_and_gradient(x)[1] - gradients).abs().mean()
     assert (ExactGP(poor.fit(train), train).energy_and_gradient(x)[1] - gradients).abs().mean() < before / 3

@@ -92,7 +92,8 @@ def test_spellings_of_units(text, size):
 
 
 def test_units_are_declared_for_all_frames_or_named():
-    plain, kcal = frames(20), units.mol / units.kcal
+    plain = frames(20)
+    kcal = units.mol / units.kcal
     in_bohr = relabelled(plain, 1 / units.Hartree, units.Bohr / units.Hartree, 1 / units.Bohr, e_unit="Ha", r_unit="a0")
     assert_same(read_labels(in_bohr).frames, plain)
     undeclared = relabelled(plain, kcal, kcal)
@@ -109,7 +110,8 @@ def test_a_molecule_wrapped_across_its_box_is_made_whole():
     boxed = relabelled(plain := frames(8))
     for atoms in boxed:
         results = atoms.calc.results
-        atoms.cell, atoms.pbc = [[12, 0, 0], [3, 12, 0], [0, 2, 11]], True
+        atoms.cell = [[12, 0, 0], [3, 12, 0], [0, 2, 11]]
+        atoms.pbc = True
         atoms.wrap()
         atoms.calc = SinglePointCalculator(atoms, **results)
     assert boxed[0].get_all_distances().max() > 8
@@ -119,7 +121,8 @@ def test_a_molecule_wrapped_across_its_box_is_made_whole():
 def test_what_is_left_out_is_reported(caplog):
     structures = frames(12)
     structures[3].calc.results["energy"] = np.nan
-    structures[5].calc, structures[5].info["failed"] = None, "SCF did not converge"
+    structures[5].calc = None
+    structures[5].info["failed"] = "SCF did not converge"
     with caplog.at_level(logging.WARNING):
         assert len(read_labels(structures, skip_unlabelled=True).frames) == 10
     assert "left out 1 of 11 frames" in caplog.text and "frame 3 has NaN" in caplog.text
@@ -128,10 +131,12 @@ def test_what_is_left_out_is_reported(caplog):
 @pytest.fixture(scope="module")
 def relaxations():
     """Steps and ends of relaxations of two sizes: honest labels that a crude force field finds hard."""
-    steps, ends = [], []
+    steps = []
+    ends = []
     for seed in range(8):
         atoms = Icosahedron("Cu", 2)[: 9 + 4 * (seed % 2)]
-        atoms.symbols[:4], atoms.calc = "Au", EMT()
+        atoms.symbols[:4] = "Au"
+        atoms.calc = EMT()
         atoms.rattle(0.25, seed)
         steps += [relabelled([atoms])[0] for _ in BFGS(atoms, logfile=None).irun(0.05, 15)]
         ends.append(steps[-1])
@@ -158,7 +163,8 @@ def test_real_molecules_in_atomic_units_are_refused(data):
 
 
 def test_the_force_fields_gradients_are_those_of_its_values():
-    x, kinds = molecule("CH3OH").positions, np.array([1, 2, 0, 0, 0, 0])
+    x = molecule("CH3OH").positions
+    kinds = np.array([1, 2, 0, 0, 0, 0])
     angles = np.array([[0, 1, 2], [0, 2, 4], [1, 0, 3]])
     shift = 1e-6 * np.random.default_rng(0).normal(size=x.shape)
     for terms in (

@@ -55,7 +55,8 @@ def test_the_gradient_matches_finite_differences_and_autograd(model, n):
 def test_moving_turning_mirroring_and_relabelling_change_nothing(model, seed):
     rng = np.random.default_rng(seed)
     atoms = alloy(13 + 9 * seed, 60)
-    order, turn = rng.permutation(len(atoms)), -Rotation.random(random_state=seed).as_matrix()
+    order = rng.permutation(len(atoms))
+    turn = -Rotation.random(random_state=seed).as_matrix()
     other = Atoms(atoms.numbers[order], atoms.positions[order] @ turn + 5)
     energy, gradient = model.energy_and_gradient(atoms)
     torch.testing.assert_close(model.energy_and_gradient(other), (energy, gradient[order] @ torch.tensor(turn)))
@@ -74,9 +75,12 @@ def test_a_posterior_that_took_one_frame_at_a_time_is_the_dense_solve():
     model = LocalRFFModel.fit(frames[:2], n_features=20)
     for frame in frames[2:]:
         model.add_frames([frame])
-    learner, design, targets = model.learner, [], []
+    learner = model.learner
+    design = []
+    targets = []
     for frame, trust in zip(frames, learner.observations.trust, strict=True):
-        bound, positions = learner.features.on(frame), torch.tensor(frame.positions)
+        bound = learner.features.on(frame)
+        positions = torch.tensor(frame.positions)
 
         steps = 1e-5 * torch.eye(positions.numel(), dtype=torch.float64).view(-1, *positions.shape)
         here, ahead, behind = (torch.column_stack(bound.rows(positions + s)) for s in (0 * steps[:1], steps, -steps))
@@ -87,7 +91,8 @@ def test_a_posterior_that_took_one_frame_at_a_time_is_the_dense_solve():
         targets.append(
             trust * (torch.tensor([frame.get_potential_energy(), *-frame.get_forces().ravel()]) - rows[:, -1])
         )
-    design, targets = torch.cat(design) / learner.noise, torch.cat(targets) / learner.noise
+    design = torch.cat(design) / learner.noise
+    targets = torch.cat(targets) / learner.noise
     prior = torch.diag(torch.cat([1 / learner.fit.scales, torch.zeros(2)]))  # flat for the elements' own energies
     solved = np.linalg.lstsq(torch.cat([design, prior]), torch.cat([targets, torch.zeros(len(prior))]), rcond=None)[0]
     np.testing.assert_allclose(model.weights.detach(), solved[:-2], atol=1e-5)
@@ -138,7 +143,9 @@ def test_other_units_give_as_good_a_model():
 
 
 def test_files_state_dicts_and_float32_keep_the_model(model, tmp_path):
-    atoms, stream, loaded = alloy(12, 100), io.BytesIO(), LocalRFFModel()
+    atoms = alloy(12, 100)
+    stream = io.BytesIO()
+    loaded = LocalRFFModel()
     model.save(tmp_path / "model.zip")
     torch.save(model.state_dict(), stream)
     loaded.load_state_dict(torch.load(io.BytesIO(stream.getvalue())))

@@ -59,21 +59,25 @@ def test_the_wall_leaves_the_data_alone_and_closes_the_holes(fitted):
 
 
 def test_adding_frames_equals_building_on_all():
-    train, x = frames(40), stacked(frames(5, seed=1))[0]
-    grown, whole = RFFModel().build(KERNEL, train[:3], 100).add_frames(train[3:]), RFFModel().build(KERNEL, train, 100)
+    train = frames(40)
+    x = stacked(frames(5, seed=1))[0]
+    grown = RFFModel().build(KERNEL, train[:3], 100).add_frames(train[3:])
+    whole = RFFModel().build(KERNEL, train, 100)
     torch.testing.assert_close(grown.energy_and_gradient(x), whole.energy_and_gradient(x), rtol=0, atol=1e-6)
     torch.testing.assert_close(grown.variance(x), whole.variance(x), rtol=1e-3, atol=0)
 
 
 def test_single_precision_keeps_the_offset(model):
-    x, single = stacked(frames(600, seed=1))[0].view(2, 300, 5, 3), copy.deepcopy(model).float()
+    x = stacked(frames(600, seed=1))[0].view(2, 300, 5, 3)
+    single = copy.deepcopy(model).float()
     energy, gradient = single.energy_and_gradient(x)
     assert (energy.dtype, gradient.dtype) == (torch.float64, torch.float32)
     assert (energy - model(x)).abs().max() < 2e-4 and torch.equal(single.double()(x), model(x))
 
 
 def test_copies_are_whole(model, tmp_path):
-    x, blank = stacked(frames(3))[0], RFFModel()
+    x = stacked(frames(3))[0]
+    blank = RFFModel()
     model.save(tmp_path / "model.pt")
     blank.load_state_dict(model.state_dict())
     for twin in (RFFModel.load(tmp_path / "model.pt"), pickle.loads(pickle.dumps(model)), blank):
@@ -83,10 +87,13 @@ def test_copies_are_whole(model, tmp_path):
 def test_fixatoms_freezes_and_other_keys_are_found():
     train = frames(20)
     for atoms in train:
-        atoms.info["REF_energy"], atoms.arrays["dft_forces"] = atoms.get_potential_energy(), atoms.get_forces()
-        atoms.calc, atoms.constraints = None, FixAtoms([0, 4])
+        atoms.info["REF_energy"] = atoms.get_potential_energy()
+        atoms.arrays["dft_forces"] = atoms.get_forces()
+        atoms.calc = None
+        atoms.constraints = FixAtoms([0, 4])
     x = stacked(frames(2))[0]
-    model, same = RFFModel().build(KERNEL, train, 50), RFFModel().build(KERNEL, frames(20), 50, frozen=[0, 4])
+    model = RFFModel().build(KERNEL, train, 50)
+    same = RFFModel().build(KERNEL, frames(20), 50, frozen=[0, 4])
     assert torch.equal(model(x), same(x)) and not model.energy_and_gradient(x)[1][:, [0, 4]].any()
 
 
@@ -104,7 +111,8 @@ def test_fixatoms_freezes_and_other_keys_are_found():
     ],
 )
 def test_a_bad_frame_is_named_and_changes_nothing(spoil, message):
-    model, train = RFFModel().build(KERNEL, frames(5), 20), frames(12)
+    model = RFFModel().build(KERNEL, frames(5), 20)
+    train = frames(12)
     before = model(SHAPE)
     spoil(train[7])
     for call in (RFFModel.fit, model.add_frames, KERNEL.fit):
@@ -142,6 +150,7 @@ def test_nothing_is_made_on_the_default_device():
 @pytest.mark.cuda
 def test_cuda_agrees_with_the_cpu(fitted):
     torch.testing.assert_close(tour("cuda"), tour("cpu"), rtol=0.05, atol=0.05)  # training runs in float32
-    x, moved = stacked(frames(3))[0], copy.deepcopy(fitted).cuda()
+    x = stacked(frames(3))[0]
+    moved = copy.deepcopy(fitted).cuda()
     torch.testing.assert_close(moved.energy_and_gradient(x)[1].cpu(), fitted.energy_and_gradient(x)[1])
     assert torch.autograd.gradgradcheck(moved, x.cuda().requires_grad_(), atol=1e-4)

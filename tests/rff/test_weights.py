@@ -65,7 +65,8 @@ def test_trained_weights_survive_every_copy(model, tmp_path):
 
 
 def test_version_1_opens_with_the_wall_that_it_had(tmp_path):
-    from_file, from_state_dict = RFFModel.load(VERSION_1), RFFModel()
+    from_file = RFFModel.load(VERSION_1)
+    from_state_dict = RFFModel()
     # Version 1's state_dict held the same tree as its file, and nothing else.
     from_state_dict.load_state_dict({"_extra_state": storage.load(VERSION_1, storage.Format("RFFModel"))})
     from_file.save(tmp_path / "again.pt")

@@ -58,7 +58,8 @@ def test_isomers_that_meet_are_listed_once(argon):
 
 
 def test_a_calculator_takes_fewer_calls_than_bfgs_and_resuming_repeats_none(copper, tmp_path):
-    energies, calls = [], 0
+    energies = []
+    calls = 0
     for atoms in ase.io.read(copper / "isomers.extxyz", ":"):
         atoms.calc = other_copper()
         optimiser = BFGS(atoms, logfile=None)

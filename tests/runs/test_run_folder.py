@@ -71,7 +71,8 @@ def test_a_built_in_run_that_is_killed_while_writing_resumes_exactly(tmp_path, m
                 os._exit(0)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
         if (tmp_path / "best.extxyz").exists():
-            before, lowest = lowest, true_energy(read_structures(tmp_path / "best.extxyz")[0])
+            before = lowest
+            lowest = true_energy(read_structures(tmp_path / "best.extxyz")[0])
             assert lowest <= before + 1e-6
     assert same_run(search(out=tmp_path, resume=True), unbroken)
 

@@ -52,7 +52,8 @@ def test_a_bad_series_is_refused_before_any_search(text, message, tmp_path):
 )
 def test_a_seed_keeps_all_that_it_can_of_its_neighbour(source, target, kept):
     rng = np.random.default_rng(0)
-    source, target = Bodies(build_system(source)), Bodies(build_system(target))
+    source = Bodies(build_system(source))
+    target = Bodies(build_system(target))
     positions = assemble(source, rng)
     seed = carried_over(source, positions, target, rng)
     assert (seed[:, None] == positions).all(2).sum() == kept

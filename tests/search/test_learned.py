@@ -40,7 +40,8 @@ class Faulty(EMT):
 
     def __init__(self, fault):
         super().__init__()
-        self.fault, self.count = fault, 0
+        self.fault = fault
+        self.count = 0
 
     def calculate(self, *arguments):
         super().calculate(*arguments)

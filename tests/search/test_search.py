@@ -122,7 +122,8 @@ def test_a_torch_module_is_relaxed_in_batches(dtype, device):
     class Module(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.depth, self.batches = torch.nn.Parameter(torch.ones((), dtype=dtype, device=device)), []
+            self.depth = torch.nn.Parameter(torch.ones((), dtype=dtype, device=device))
+            self.batches = []
 
         def forward(self, positions):
             assert (positions.dtype, positions.device) == (dtype, self.depth.device)

@@ -101,5 +101,7 @@ def test_a_state_that_cannot_be_read_is_named(state, message):
 
 
 def test_a_curve_interpolates_as_numpy_does():
-    steps, values, points = [2, 3, 7], [1.0, -2.0, 5.0], np.linspace(0, 9, 19)
+    steps = [2, 3, 7]
+    values = [1.0, -2.0, 5.0]
+    points = np.linspace(0, 9, 19)
     assert [Curve(steps, values, values).at(x) for x in points] == pytest.approx(np.interp(points, steps, values))

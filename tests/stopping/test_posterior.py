@@ -35,9 +35,11 @@ def test_every_family_has_a_witness():
 
 @pytest.mark.parametrize("name", CURVES)
 def test_each_family_extrapolates_its_own_curves(name):
-    rng, inside = np.random.default_rng(0), 0
+    rng = np.random.default_rng(0)
+    inside = 0
     for k in rng.uniform(0.7, 1.4, 10):
-        values, end = CURVES[name](STEPS, k), CURVES[name](50.0, k)
+        values = CURVES[name](STEPS, k)
+        end = CURVES[name](50.0, k)
         exact = extrapolate(FAMILIES[name], STEPS, values, 50, 0)
         assert np.median(exact) == pytest.approx(end, abs=2e-3)
         noisy = extrapolate(FAMILIES[name], STEPS, values + rng.normal(0, 0.003, 20), 50, 0)
@@ -50,12 +52,15 @@ def test_each_family_extrapolates_its_own_curves(name):
 def dense_posterior(values, exponent_state, walk_state):
     """pow3 by a dense solve: the log density of one state, and the centre and scale of its Student's t."""
     z = np.arange(1.0, len(values) + 1)
-    back, walk, degrees = np.log(z[-1] / z), np.exp(WALK_WIDTH * walk_state), len(z) - 2
+    back = np.log(z[-1] / z)
+    walk = np.exp(WALK_WIDTH * walk_state)
+    degrees = len(z) - 2
     shape = np.append(z, 50.0) ** (-0.6 * np.exp(0.6 * exponent_state))
     shape -= shape[-2]
     design = np.stack([np.ones_like(shape), shape / np.linalg.norm(shape[:-1])], 1)
     covariance = np.diag(z[-1] / z) + walk * np.minimum(back, back[:, None])
-    x, inverse = design[:-1], np.linalg.inv(covariance)
+    x = design[:-1]
+    inverse = np.linalg.inv(covariance)
     information = x.T @ inverse @ x
     weights = np.linalg.solve(information, x.T @ inverse @ values)
     misfit = (values - x @ weights) @ inverse @ (values - x @ weights)

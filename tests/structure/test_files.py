@@ -196,7 +196,8 @@ def test_a_database_is_never_written_to(tmp_path):
 def test_a_packed_file_is_read_in_one_pass(suffix, module, stream, tmp_path, monkeypatch):
     packed = module.compress(50 * CLEAN.replace("Cu", "cu1").encode())
     (file := tmp_path / f"a.xyz.{suffix}").write_bytes(packed)
-    seeks, seek = [], stream.seek
+    seeks = []
+    seek = stream.seek
     monkeypatch.setattr(stream, "seek", lambda *arguments: seeks.append(arguments) or seek(*arguments))
     assert len(read_structures(file)) == 50 and len(seeks) < 10  # each seek backwards unpacks from the start
     file.write_bytes(packed[:-9])

@@ -10,7 +10,8 @@ THIRD = storage.Format("thing", (lambda old: {"b": old["a"]}, lambda old: {"c": 
 def test_damage_anywhere_is_named_or_harmless(tmp_path):
     path = tmp_path / "file"
     storage.save(path, THING, {"values": np.arange(5.0)})
-    whole, refused = path.read_bytes(), 0
+    whole = path.read_bytes()
+    refused = 0
     for position in range(len(whole)):
         for damaged in (
             whole[:position],

@@ -16,11 +16,10 @@ from witnesses import GIVEN, assert_matches_dense, compositions, dense_posterior
 
 @given(st.integers(0, 10_000), st.sampled_from([1, 4]), st.sampled_from(["hellinger", "euclidean"]))
 def test_a_batch_matches_its_members(seed, rows, metric):
-    rng, sites = np.random.default_rng(seed), compositions(30)
-    batch, singles = (
-        FunnelModelBatch(4, **GIVEN, metric=metric),
-        [FunnelModel(**GIVEN, metric=metric) for _ in range(4)],
-    )
+    rng = np.random.default_rng(seed)
+    sites = compositions(30)
+    batch = FunnelModelBatch(4, **GIVEN, metric=metric)
+    singles = [FunnelModel(**GIVEN, metric=metric) for _ in range(4)]
     for _ in range(rng.integers(25)):
         x, y = sites[rng.integers(30, size=(4, rows))], rng.normal(-396, 5, (4, rows))
         mask = rng.random((4, rows)) < np.array([[0.0], [0.3], [0.8], [1.0]])
@@ -40,7 +39,8 @@ def test_a_batch_matches_its_members(seed, rows, metric):
 
 
 def test_large_per_model_tables_and_a_round_trip(tmp_path):
-    x, queries = compositions(5 * 200).reshape(5, 200, 5), compositions(5 * 1500, seed=1).reshape(5, 1500, 5)
+    x = compositions(5 * 200).reshape(5, 200, 5)
+    queries = compositions(5 * 1500, seed=1).reshape(5, 1500, 5)
     batch = FunnelModelBatch(5, **GIVEN)
     batch.observe(x, landscape(x), np.arange(200) < 40 * np.arange(1, 6)[:, None])
     batch.save(tmp_path / "batch")
@@ -54,7 +54,8 @@ def test_large_per_model_tables_and_a_round_trip(tmp_path):
 def test_a_snapshot_ignores_rows_added_later_to_a_shorter_model():
     batch = FunnelModelBatch(2, **GIVEN)
     batch.observe(table(8).view(2, 4, 5), torch.arange(8.0).view(2, 4), [[1, 1, 1, 1], [1, 0, 0, 0]])
-    snapshot, before = batch.snapshot(), batch.predict(table(3, seed=2))
+    snapshot = batch.snapshot()
+    before = batch.predict(table(3, seed=2))
     batch.observe(table(2, seed=2), [9.0, 9.0], [False, True])
     torch.testing.assert_close(snapshot.predict(table(3, seed=2)), before, rtol=0, atol=0)
 
@@ -80,10 +81,13 @@ def ragged(counts=(25, 12, 0, 18), **options):
 
 @pytest.mark.parametrize("repeats", ["lowest", "mean"])
 def test_each_member_fits_on_its_own_schedule_as_it_would_alone(repeats):
-    rng, sites = np.random.default_rng(0), compositions(20)
-    batch, singles = FunnelModelBatch(3, repeats=repeats), [FunnelModel(repeats=repeats) for _ in range(3)]
+    rng = np.random.default_rng(0)
+    sites = compositions(20)
+    batch = FunnelModelBatch(3, repeats=repeats)
+    singles = [FunnelModel(repeats=repeats) for _ in range(3)]
     for _ in range(8):
-        x, mask = sites[rng.integers(20, size=(3, 3))], rng.random((3, 3)) < [[0.2], [0.6], [1]]
+        x = sites[rng.integers(20, size=(3, 3))]
+        mask = rng.random((3, 3)) < [[0.2], [0.6], [1]]
         y = landscape(x) * [[1], [1e3], [1e-3]] + rng.normal(0, 0.1, (3, 3))
         noise = rng.choice([np.nan, 0.1], (3, 3))
         batch.observe(x, y, mask, noise)
@@ -96,7 +100,9 @@ def test_each_member_fits_on_its_own_schedule_as_it_would_alone(repeats):
 
 @pytest.mark.parametrize("options", [{}, GIVEN, {"noise": 0.5}], ids=["fitted", "given", "noise given"])
 def test_every_score_and_assignment_is_the_members_own(options):
-    batch, points, candidates = ragged(**options), table(6), list(enumerate(table(9)))
+    batch = ragged(**options)
+    points = table(6)
+    candidates = list(enumerate(table(9)))
     minima = batch.sample_minima(points, 5)
     assert minima.shape == (4, 5) and (minima <= batch.incumbent[:, None]).all()
     for call in (
@@ -118,19 +124,23 @@ def test_every_score_and_assignment_is_the_members_own(options):
 
 @pytest.mark.parametrize("policy", ["gibbon", "q_ei"])
 def test_select_makes_the_picks_of_each_members_acquisition(policy):
-    batch, tables, pending = ragged((25, 12, 18), noise=0.5), table(120, seed=3).view(3, 40, 5), table(2, seed=4)
+    batch = ragged((25, 12, 18), noise=0.5)
+    tables = table(120, seed=3).view(3, 40, 5)
+    pending = table(2, seed=4)
     tables[1, :5] = torch.nan
     if policy == "gibbon":
         acquisitions = [Gibbon(member, rows, pending) for member, rows in zip(batch, tables, strict=True)]
         options = {"minima": torch.stack([each.minima for each in acquisitions])}
     else:
-        acquisitions, options = [qExpectedImprovement(member, X_pending=pending) for member in batch], {"seed": 0}
+        acquisitions = [qExpectedImprovement(member, X_pending=pending) for member in batch]
+        options = {"seed": 0}
     expected = torch.stack([each.select(rows, 5)[0] for each, rows in zip(acquisitions, tables, strict=True)])
     assert torch.equal(batch.select(tables, 5, policy, pending=pending, **options), expected)
 
 
 def test_picks_from_the_batchs_own_minima_are_nearly_as_informative_as_from_exact_ones():
-    batch, points = ragged((40,) * 6, **GIVEN), table(256, seed=3)
+    batch = ragged((40,) * 6, **GIVEN)
+    points = table(256, seed=3)
     for member, rows in zip(batch, batch.select(points, 8, "gibbon"), strict=True):
         exact = Gibbon(member, points, n_samples=512)
         assert exact(points[rows]) > 0.93 * exact.select(points, 8)[1].sum()
@@ -138,7 +148,8 @@ def test_picks_from_the_batchs_own_minima_are_nearly_as_informative_as_from_exac
 
 @pytest.mark.parametrize("policy", BATCH_POLICIES)
 def test_every_policy_picks_distinct_low_rows_and_copes_with_empty_members(policy):
-    batch, points = ragged((60, 0)), table(100, seed=3)
+    batch = ragged((60, 0))
+    points = table(100, seed=3)
     rows = batch.select(points, 4, policy)
     assert rows.shape == (2, 4) and all(len(set(row)) == 4 for row in rows.tolist())
     assert (landscape(points.numpy()) < landscape(points[rows[0, 0]].numpy())).sum() < 20
@@ -146,7 +157,8 @@ def test_every_policy_picks_distinct_low_rows_and_copes_with_empty_members(polic
 
 
 def test_thompson_picks_each_row_as_often_as_it_is_the_lowest():
-    x, points = compositions(15), compositions(12, seed=3)
+    x = compositions(15)
+    points = compositions(12, seed=3)
     batch = FunnelModelBatch(2000, 0.3, 5.0, 0.1)
     batch[range(2000)] = trained(15, length_scale=0.3, amplitude=5.0, noise=0.1)
     mean, covariance = dense_posterior(x, landscape(x), points, 0.1, length_scale=0.3, amplitude=5.0)
@@ -168,7 +180,9 @@ def test_compression_and_fitting_are_each_members_own():
 
 
 def test_members_can_be_reset_and_replaced(tmp_path):
-    batch, model, x = ragged(noise=0.5), trained(50), compositions(20, seed=5)
+    batch = ragged(noise=0.5)
+    model = trained(50)
+    x = compositions(20, seed=5)
     before = batch.predict(table(4))[0]
     batch.reset([True, False, False, False])
     batch[2] = model
@@ -209,6 +223,8 @@ def test_operations_do_not_grow_with_members_nor_host_reads_with_picks_or_pivots
         batch = ragged((20,) * n_models, length_scale=0.1, amplitude=None if "fit" in name else 20.0, noise=0.01)
         return counted(lambda: JOBS[name](batch, k))
 
-    few, many, longer = counts(2, 4), counts(32, 4), counts(2, 16)
+    few = counts(2, 4)
+    many = counts(32, 4)
+    longer = counts(2, 16)
     assert few.operations == many.operations
     assert few.reads == many.reads == longer.reads < 16

@@ -35,7 +35,8 @@ def test_an_empty_model_answers_with_its_prior():
 
 def test_version_rises_only_when_predictions_may_change():
     model = trained()
-    site, energy = compositions(1)[0], landscape(compositions(1)[0])
+    site = compositions(1)[0]
+    energy = landscape(compositions(1)[0])
 
     def rises(change):
         before = model.version
@@ -77,7 +78,8 @@ def test_version_rises_only_when_predictions_may_change():
 )
 def test_bad_input_is_named_and_changes_nothing(call, message):
     model = trained()
-    version, before = model.version, model.predict(table(3))
+    version = model.version
+    before = model.predict(table(3))
     with pytest.raises(ValueError, match=message):
         call(model)
     assert model.version == version
@@ -85,7 +87,8 @@ def test_bad_input_is_named_and_changes_nothing(call, message):
 
 
 def test_rounding_below_zero_is_accepted_and_inputs_are_copied():
-    model, row = FunnelModel(), np.array([0.5, 0.5, -1e-12])
+    model = FunnelModel()
+    row = np.array([0.5, 0.5, -1e-12])
     model.observe(row, -1.0)
     row[:] = [0, 0, 1]
     model.observe([1, 1, 0], -2.0)
@@ -93,7 +96,8 @@ def test_rounding_below_zero_is_accepted_and_inputs_are_copied():
 
 
 def test_no_stale_cache_after_any_change():
-    x, queries = compositions(40), compositions(9, seed=1)
+    x = compositions(40)
+    queries = compositions(9, seed=1)
     model = trained()
     changes = [
         lambda: setattr(model, "length_scale", 0.3),
@@ -116,7 +120,9 @@ def test_no_stale_cache_after_any_change():
 
 
 def test_similarity_and_correlation():
-    model, x, points = trained(noise=2.0), compositions(40), compositions(4, seed=1)
+    model = trained(noise=2.0)
+    x = compositions(40)
+    points = compositions(4, seed=1)
     np.testing.assert_allclose(model.similarity(points[:, None], points), kernel_matrix(points, points))
     covariance = dense_posterior(x, landscape(x), points, noise=2.0)[1]
     noisy = np.sqrt(covariance.diagonal() + 4)
@@ -126,7 +132,8 @@ def test_similarity_and_correlation():
 
 
 def test_sampled_minima_follow_independent_marginals_and_repeat():
-    model, extras = trained(10, noise=3.0), table(5)
+    model = trained(10, noise=3.0)
+    extras = table(5)
     minima = model.sample_minima(extras, 4000)
     assert torch.equal(minima, model.sample_minima(extras, 4000)) and minima.max() <= model.incumbent
     mean, std = (part.numpy() for part in model.predict(torch.cat([model.train_inputs[0], extras])))
@@ -147,7 +154,8 @@ def test_information_ignores_non_finite_minima():
 
 @pytest.mark.parametrize(("rank", "noise"), [(10, 0.01), (59, 12.0)])
 def test_compression_is_lapacks_pivoted_cholesky(rank, noise):
-    x, model = compositions(60), trained(60, noise=noise, length_scale=0.25)
+    x = compositions(60)
+    model = trained(60, noise=noise, length_scale=0.25)
     matrix = kernel_matrix(x, x, 0.25)
     matrix[landscape(x).argmin(), landscape(x).argmin()] += 1e-9  # makes the lowest energy LAPACK's first pivot
     lower, pivots, reached, _ = dpstrf(matrix, tol=noise**2, lower=1)
@@ -158,7 +166,8 @@ def test_compression_is_lapacks_pivoted_cholesky(rank, noise):
 
 
 def test_fitting_recovers_the_hyperparameters_of_a_draw():
-    x, rng = compositions(400, d=3), np.random.default_rng(0)
+    x = compositions(400, d=3)
+    rng = np.random.default_rng(0)
     y = np.linalg.cholesky(kernel_matrix(x, x, 0.1, 3.0) + 0.04 * np.eye(400)) @ rng.normal(size=400)
     model = FunnelModel()
     model.observe(x, y)
@@ -167,7 +176,8 @@ def test_fitting_recovers_the_hyperparameters_of_a_draw():
 
 @pytest.mark.parametrize("count", [3, 30])
 def test_fitting_follows_the_energy_unit(count):
-    x, fits = compositions(count), []
+    x = compositions(count)
+    fits = []
     for unit, offset in ((1.0, 0.0), (1e-6, 0.0), (1e5, 1e9)):
         model = FunnelModel()
         model.observe(x, unit * landscape(x) + offset)

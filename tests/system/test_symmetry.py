@@ -11,7 +11,8 @@ from funnel_bo.system.build import build_system
 from funnel_bo.system.point_groups import point_group
 from funnel_bo.system.sameness import Sameness
 
-MIRROR_Z, MIRROR_Y = np.diag([1.0, 1, -1]), np.diag([1.0, -1, 1])
+MIRROR_Z = np.diag([1.0, 1, -1])
+MIRROR_Y = np.diag([1.0, -1, 1])
 
 
 def orbits(rotations, improper=None):

@@ -151,7 +151,8 @@ def test_a_study_remembers_its_seed():
 
 @pytest.mark.parametrize("has_cycle", [False, True])
 def test_a_trial_without_memory_leaves_no_array_behind(has_cycle):
-    arrays, were_alive = [], []
+    arrays = []
+    were_alive = []
 
     def objective(fold):
         were_alive.append(any(array() is not None for array in arrays))

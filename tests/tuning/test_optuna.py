@@ -61,7 +61,8 @@ def test_a_discrete_axis_holds_exactly_its_values(distribution):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_it_finds_the_optimum_of_a_mixed_space(sign):
     def objective(trial):
-        rate, kind = trial.suggest_float("rate", 1e-5, 1, log=True), trial.suggest_categorical("kind", [*"abc"])
+        rate = trial.suggest_float("rate", 1e-5, 1, log=True)
+        kind = trial.suggest_categorical("kind", [*"abc"])
         extra = trial.suggest_float("extra", 0, 0.01) if kind == "a" else 0
         return sign * ((np.log10(rate) + 3) ** 2 + abs(trial.suggest_int("depth", 1, 8) - 6) + (kind != "b") + extra)
 
@@ -124,7 +125,8 @@ def test_the_pruner_alone(sign, first, patience, last):
 
 
 def test_a_study_too_long_to_model_whole_still_homes_in():
-    space, study = dict.fromkeys("abc", FloatDistribution(0, 1)), optuna.create_study(sampler=LogEISampler())
+    space = dict.fromkeys("abc", FloatDistribution(0, 1))
+    study = optuna.create_study(sampler=LogEISampler())
     for x in np.random.default_rng(1).random((900, 3)):
         params = dict(zip(space, x, strict=True))
         study.add_trial(optuna.create_trial(params=params, distributions=space, value=((x - 0.3) ** 2).sum()))

@@ -16,9 +16,11 @@ from funnel_bo.rff.labels.force_field import Terms
 from funnel_bo.structure.constraints import fixed_atoms
 from funnel_bo.structure.neighbours import nearest_distances
 
-_MOST_FRAMES, _MOST_ATOMS = 120, 4000  # that are looked at
+_MOST_FRAMES = 120  # that are looked at
+_MOST_ATOMS = 4000
 _LEAST_DEGREES_OF_FREEDOM = 6
-_LEAST_EXPLAINED, _LEAST_CORRELATION = 0.7, 0.6
+_LEAST_EXPLAINED = 0.7
+_LEAST_CORRELATION = 0.6
 _TOLERATED_RATIO = 1.3
 _CURES = (  # the ratio of energy changes to the forces' work, and what gives it
     (units.Bohr**-1, 'energy_unit="hartree" forces_unit="hartree/bohr", if both are in atomic units'),
@@ -70,7 +72,9 @@ def measure_agreement(frames: Sequence[Atoms]) -> Agreement | None:
         return None
 
     # Each half of the frames is predicted from the other, so that overfitting cannot pass for understanding.
-    values, rows, targets = [], [], []
+    values = []
+    rows = []
+    targets = []
     for atoms, (features, gradients) in zip(frames, _terms(frames, groups), strict=True):
         forces = atoms.get_forces(apply_constraint=False)
         counted = ~fixed_atoms(atoms) & forces.any(1)  # codes write zeros for the atoms that they hold
@@ -78,7 +82,8 @@ def measure_agreement(frames: Sequence[Atoms]) -> Agreement | None:
         rows.append(gradients[counted].reshape(-1, len(features)))
         targets.append(-forces[counted].ravel())
     halves = [(np.concatenate(rows[half::2]), np.concatenate(targets[half::2])) for half in (0, 1)]
-    grams, moments = [x.T @ x for x, _ in halves], [x.T @ y for x, y in halves]
+    grams = [x.T @ x for x, _ in halves]
+    moments = [x.T @ y for x, y in halves]
     missed = [y - x @ _ridge(grams[1 - half], moments[1 - half]) for half, (x, y) in enumerate(halves)]
 
     def centred(energies: np.ndarray) -> np.ndarray:
@@ -100,7 +105,8 @@ def check_forces_against_energies(frames: Sequence[Atoms], negated: bool) -> Non
     found = measure_agreement(frames)
     if found is None or found.explained < _LEAST_EXPLAINED or abs(found.correlation) < _LEAST_CORRELATION:
         return
-    faults, cures = [], []
+    faults = []
+    cures = []
     if found.correlation < -_LEAST_CORRELATION and found.leeway < 3:
         faults.append("they point uphill, so their sign is wrong")
         cures.append("gradients=False" if negated else "gradients=True, if they are gradients")

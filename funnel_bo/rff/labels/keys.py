@@ -3,7 +3,9 @@
 import re
 from collections.abc import Sequence
 
-COMMENT_ENERGY, EXTRA_COLUMNS = "comment_energy", "extra_columns"  # what a plain XYZ file's labels are read as
+# What a plain XYZ file's labels are read as.
+COMMENT_ENERGY = "comment_energy"
+EXTRA_COLUMNS = "extra_columns"
 _ENERGY_WORDS = {"energy", "pe", "e"}
 _FORCE_WORDS = {"forces", "force", "f", "gradients", "gradient", "grad"}
 _QUALIFIERS = {"free", "total", "potential"}

@@ -70,7 +70,8 @@ def _is_number(value: Any) -> bool:
 
 def _entries(frames: Iterable[Atoms], check: Check | None) -> list[_Entry]:
     """Without the failed calls of a search, and without the lone atoms that other codes take as references."""
-    entries, lone = [], []
+    entries = []
+    lone = []
     for index, atoms in enumerate([frames] if isinstance(frames, Atoms) else frames):
         if not isinstance(atoms, Atoms):
             raise TypeError(f"frame {index} must be an ase.Atoms, got {type(atoms).__name__}")
@@ -109,7 +110,8 @@ def _usable(entries: list[_Entry], keys: tuple[str, str], skip_unlabelled: bool)
 
 
 def _converted(entry: _Entry, keys: tuple[str, str], units: Units, negated: bool) -> Atoms:
-    source, frame = entry.atoms, f"frame {entry.index}"
+    source = entry.atoms
+    frame = f"frame {entry.index}"
     forces = np.asarray(entry.vectors[keys[1]], np.float64)
     if forces.shape != source.positions.shape:
         raise ValueError(f"{frame} has forces of shape {forces.shape}, not {source.positions.shape}")

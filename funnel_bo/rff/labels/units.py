@@ -57,12 +57,14 @@ def parse_unit(kind: str, text: str) -> Unit:
     tidy = re.sub(r"[\s._]", "", tidy)
     if kind == "forces":
         above, _, below = ("au/au" if tidy == "au" else tidy).rpartition("/")
-        energy, length = _find(above, _ENERGIES), _find(below, _LENGTHS)
+        energy = _find(above, _ENERGIES)
+        length = _find(below, _LENGTHS)
         unit = energy.per(length) if energy and length else None
         known = "an energy over a length, such as hartree/bohr"
     else:
         table = _ENERGIES if kind == "energy" else _LENGTHS
-        unit, known = _find(tidy, table), ", ".join(table)
+        unit = _find(tidy, table)
+        known = ", ".join(table)
     if unit is None:
         raise ValueError(f"unknown {kind} unit {text!r}; {kind}_unit takes {known}")
     return unit

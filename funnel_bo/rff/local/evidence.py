@@ -10,7 +10,8 @@ from funnel_bo.rff.posterior import WeightPosterior
 
 FIRST_NOISE = 0.1
 _LEAST_NOISE = 0.002
-_USUAL_NOISE, _NOISE_TRUST = 0.05, 5.0  # as if this many rows had shown this noise
+_USUAL_NOISE = 0.05
+_NOISE_TRUST = 5.0  # as if this many rows had shown that noise
 _AMPLITUDE_TRUST = 2.0
 _STRAIN = 0.25  # eV/Angstrom: at this root-mean-square force, a structure's noise is doubled
 _LARGEST_GROWTH = 100.0  # of a variance: beyond it, few features fit any data by cancelling each other wildly

@@ -17,9 +17,12 @@ from funnel_bo.rff.local.spectrum import DEGREES, Spectrum
 from funnel_bo.structure.constraints import fixed_atoms
 
 MAX_ELEMENTS = 8
-_REACH, _LEAST_BOND = 1.8, 1.8  # the spectrum's cutoff in bonds; light atoms feel farther than they bond
-_PAIR_REACH, _PERIODIC_PAIR_REACH = 3.0, 2.2
-_PAIR_VARIANCE, _COULOMB_VARIANCE = 1.0, 0.1
+_REACH = 1.8  # the spectrum's cutoff, in bonds
+_LEAST_BOND = 1.8  # light atoms feel farther than they bond
+_PAIR_REACH = 3.0
+_PERIODIC_PAIR_REACH = 2.2
+_PAIR_VARIANCE = 1.0
+_COULOMB_VARIANCE = 0.1
 _LEAST_SPREAD = 0.3  # of the mean, so that what the examples hold still is not magnified
 _JACOBIAN_ENTRIES = 2**22  # held at once
 

@@ -22,7 +22,8 @@ from funnel_bo.rff.local.units import ModelUnits, units_for
 MAX_WEIGHTS = 12_000
 _EXAMPLES = 40  # frames that set the length scales
 _EVIDENCE_STEPS = 10
-_USUAL_WEIGHTS, _LEAST_COSINES = 1_200, 400
+_USUAL_WEIGHTS = 1_200
+_LEAST_COSINES = 400
 _PAIRS_AT_ONCE = 2**15, 2**23  # on a CPU, where the cache decides, and elsewhere
 _REMEMBERED_LAYOUTS = 8
 

@@ -15,8 +15,10 @@ N_CURVES = 12  # learned, for each pair of elements
 _KNOTS = 160
 _CLOSEST = 0.4  # of the shortest bond; nearer, the last cubic goes on
 _INNER = 0.65  # of a bond: the corrections level off here, which leaves the wall in charge
-_WALL_START, _WALL_HEIGHT = 0.85, 60.0
-_MORSE_DEPTH, _MORSE_RANGE = 0.5, 3.5  # of the bond that is assumed before any data
+_WALL_START = 0.85
+_WALL_HEIGHT = 60.0
+_MORSE_DEPTH = 0.5  # of the bond that is assumed before any data
+_MORSE_RANGE = 3.5
 _DECAY = 1.5  # the prior size of the k-th correction falls as this power of k
 _COULOMB = 14.4  # eV Angstrom
 

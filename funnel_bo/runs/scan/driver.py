@@ -73,7 +73,8 @@ class _Scan:
         places = [place for place, visit in enumerate(self.visits) if visit.isomers]
         if not places:
             return
-        last, out = self.visits[places[-1]], self._folder(places[-1])
+        last = self.visits[places[-1]]
+        out = self._folder(places[-1])
         assert out is not None
         self.model = LocalRFFModel.load(out / "model.zip") if (out / "model.zip").exists() else None
         request = self.request(self.systems[last.index], out=out, resume=True, model=self.model)
@@ -88,7 +89,8 @@ class _Scan:
         seeds = []
         for neighbour in (index - 1, index + 1):
             for isomer, count in zip(lowest_isomers(self.visits, neighbour), _SEEDS, strict=False):
-                source, target = Bodies(self._sized(neighbour)), Bodies(self._sized(index))
+                source = Bodies(self._sized(neighbour))
+                target = Bodies(self._sized(index))
                 count *= 1 if self.model is None else _FREE_SEEDS
                 seeds += [carried_over(source, isomer.positions, target, rng) for _ in range(count)]
         return seeds

@@ -46,7 +46,8 @@ class ScanResult:
     def mixing_energies(self) -> np.ndarray:
         """Each energy above the straight line between the series' two ends: below zero, mixing pays."""
         known = self._energies()
-        first, last = self.series.counts[0], self.series.counts[-1]
+        first = self.series.counts[0]
+        last = self.series.counts[-1]
         shares = (np.array(list(known)) - first) / (last - first)
         line = (1 - shares) * known.get(first, np.nan) + shares * known.get(last, np.nan)
         return np.array(list(known.values())) - line

@@ -24,7 +24,9 @@ RADII = np.array([1.3, *covalent_radii[1:]])  # atoms of no element are scaled t
 _CLOSEST = 0.6  # of two radii; the model's wall is all that it knows of anything nearer
 _EXAMPLES = 30  # random structures, which set the features' length scales
 _SAME_BASIN = 0.13  # of a bond
-_TO_IMAGES, _TO_WALLS = 2.0, 1.0  # bonds, in all, that a free cluster leaves of its box
+# Bonds, in all, that a free cluster leaves of its box.
+_TO_IMAGES = 2.0
+_TO_WALLS = 1.0
 
 
 def reduced_system(system: System, units: ModelUnits) -> System:

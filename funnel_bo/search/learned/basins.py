@@ -5,8 +5,10 @@ from enum import Enum
 
 import numpy as np
 
-CONVERGED, TIGHT = 0.02, 0.004  # the largest force of an isomer, and of the best structure
-_MOST_SETBACKS, _MOST_STEPS = 4, 40
+CONVERGED = 0.02  # the largest force of an isomer
+TIGHT = 0.004  # and of the best structure
+_MOST_SETBACKS = 4
+_MOST_STEPS = 40
 
 
 class Verdict(Enum):

@@ -7,7 +7,8 @@ import numpy as np
 from funnel_bo.search.learned.basins import Basin
 from funnel_bo.search.learned.landscape import Landscape
 
-_SECANTS, _SECANT_REACH = 6, 0.5  # earlier calls that correct the curvature, and how far any atom may be from theirs
+_SECANTS = 6  # earlier calls that correct the curvature
+_SECANT_REACH = 0.5  # how far any atom may be from theirs
 # In eV/Angstrom^2: the more the model misses, the less far it is followed. The tether also holds the rotations.
 _TETHERS = (0.003, 0.03)
 _LONGEST_STEP = 0.5

@@ -11,11 +11,14 @@ from funnel_bo.system.lattice import distances
 LARGEST_FORCE = 25.0  # root mean square; beyond it, a structure says nothing about minima
 _LARGEST_GAP = 10.0  # for each atom, between an energy and the median: more than any cohesive energy
 # A hole is where atoms nearer than this share of their radii are pulled together this hard. No triple bond is.
-_COMPRESSED, _HOLE_PULL = 0.85, 15.0
-_HOLE_MARGIN, _SLOPE_PULL = 1.1, 2.0  # within this factor of a hole's distance, a weaker pull is the same hole
+_COMPRESSED = 0.85
+_HOLE_PULL = 15.0
+_HOLE_MARGIN = 1.1  # within this factor of a hole's distance,
+_SLOPE_PULL = 2.0  # this weaker pull is the same hole
 _CALM_FORCE = 1.0
 _SHORT_STEP = 0.35  # within which two calls' forces must explain their energies
-_SURPRISE_STDS, _SURPRISE = 5.0, 0.5
+_SURPRISE_STDS = 5.0
+_SURPRISE = 0.5
 
 
 def typical_force(arena: Arena, call: Call) -> float:

@@ -15,10 +15,14 @@ from funnel_bo.relax.requests import Procedure, Relax, Relaxed, Units
 from funnel_bo.rff.local.features import BoundFeatures
 from funnel_bo.system.system import System
 
-_ENERGY_UNIT, _STIFFNESS = 0.5, 50.0  # of a bond, for the first step of a relaxation
+# Of a bond, for the first step of a relaxation.
+_ENERGY_UNIT = 0.5
+_STIFFNESS = 50.0
 _SHORTEST_UNIT = 1.3  # of length: the bonds of hydrogen would make every step too short
 # Molecules are held to their bonds and angles beyond these shares of their lengths, where the model knows little.
-_BOND_PLAY, _ANGLE_PLAY, _RESTRAINT = 0.07, 0.12, 30.0
+_BOND_PLAY = 0.07
+_ANGLE_PLAY = 0.12
+_RESTRAINT = 30.0
 
 Correction = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 

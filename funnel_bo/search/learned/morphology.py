@@ -5,7 +5,8 @@ import numpy as np
 from funnel_bo.moves.placing import Bodies
 from funnel_bo.system.lattice import distances
 
-_BONDED, _EDGE = 1.28, 0.05  # of the contact distance: where a bond ends, and how sharply
+_BONDED = 1.28  # of the contact distance: where a bond ends
+_EDGE = 0.05  # and how sharply
 
 
 def morphology(bodies: Bodies, positions: np.ndarray) -> np.ndarray:

@@ -10,7 +10,8 @@ from funnel_bo.system.elements import IS_METAL
 _ROUNDS = 30
 _SQUEEZE = 0.92  # of contact, in a packed metal
 _LIKE_IONS = 1.3  # times the distance between unlike ions
-_SHAKE, _MOLECULAR_SHAKE = 0.06, 0.03
+_SHAKE = 0.06
+_MOLECULAR_SHAKE = 0.03
 
 
 def _packed(arena: Arena, positions: np.ndarray) -> np.ndarray:

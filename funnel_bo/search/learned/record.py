@@ -12,7 +12,8 @@ from funnel_bo.search.learned.basins import Basin, Call, Verdict
 
 _RECENT = 10  # new structures, over which the model's errors are taken
 # A structure that the potential cannot do counts, loosely, as this high for each atom.
-_FAILURE_HEIGHT, _FAILURE_TRUST = 0.3, 1 / 30
+_FAILURE_HEIGHT = 0.3
+_FAILURE_TRUST = 1 / 30
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,10 @@ from funnel_bo.search.learned.record import Plan, Record
 from funnel_bo.search.learned.settings import Settings
 from funnel_bo.search.learned.walk import Walk
 
-_RESTARTS, _POOL = 10, 40  # minima of earlier walks that are relaxed again, and that are kept
-_JUDGED, _JUDGED_ELITES = 80, 20
+_RESTARTS = 10  # minima of earlier walks that are relaxed again
+_POOL = 40  # and that are kept
+_JUDGED = 80
+_JUDGED_ELITES = 20
 _FORGETTING = 0.9  # of the moves' tallies, from one walk to the next
 _UNSURE_FORCE = 0.04  # the model's error, below which it needs fewer scouts
 _TIGHTEN_AFTER = 12  # calls for which a basin has led

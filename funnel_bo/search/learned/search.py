@@ -28,8 +28,11 @@ from funnel_bo.search.protocol import Findings, Found, Problem
 from funnel_bo.structure.neighbours import neighbour_distance
 from funnel_bo.system.starts import reduced_start
 
-_FIRST_FAILURES, _FAILURES_IN_A_ROW = 8, 25  # after which the potential counts as broken
-_FINISHING_SHARE, _CALLS_PER_ISOMER = 0.2, 3
+# After these, the potential counts as broken.
+_FIRST_FAILURES = 8
+_FAILURES_IN_A_ROW = 25
+_FINISHING_SHARE = 0.2
+_CALLS_PER_ISOMER = 3
 _ISOMERS_WITH_NO_BUDGET = 5
 _STARTS_SHARE = 0.25  # of the budget; further starts are only walked from
 _WINDOW = 1.0  # the default, above the best

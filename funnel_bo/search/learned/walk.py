@@ -13,10 +13,14 @@ from funnel_bo.search.learned.landscape import Landscape
 from funnel_bo.search.learned.morphology import morphology, niche_of
 from funnel_bo.search.learned.repertoire import shares_of
 
-_TOLERANCE, _STEPS, _RESTART_STEPS = 0.01, 60, 20
-_SAME_ENERGY, _SAME_EXTENTS = 0.03, 0.1
+_TOLERANCE = 0.01
+_STEPS = 60
+_RESTART_STEPS = 20
+_SAME_ENERGY = 0.03
+_SAME_EXTENTS = 0.1
 _FOCUS = 0.25  # the chance of the lowest minimum as parent, and so on down the list
-_WINDOW, _LEAP_WINDOW = 1.0, 3.0  # above the lowest, beyond which a relaxation is dropped
+_WINDOW = 1.0  # above the lowest, beyond which a relaxation is dropped
+_LEAP_WINDOW = 3.0
 _JITTER = 0.01
 _GOOD_RANK = 8  # a new minimum this high on the list is a find
 _ENERGY = attrgetter("energy")

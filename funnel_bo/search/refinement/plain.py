@@ -41,7 +41,8 @@ class PlainRefinement:
     def step(self, oracle: Oracle) -> str | None:
         if self.energy_scale is None:
             return self._scales.step(oracle)
-        units, recipe = self._scales.units, self._scales.recipe
+        units = self._scales.units
+        recipe = self._scales.recipe
         starts = self.problem.starts[len(self._ends) :][: int(min(recipe.q, max(oracle.left // _MOST_CALLS, 1)))]
         if not starts or oracle.left < 2:
             return "budget" if starts else "finished"
