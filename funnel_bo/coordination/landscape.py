@@ -76,7 +76,11 @@ class Landscape:
     def _targets(self, archive: Archive) -> np.ndarray:
         energies = np.array(archive.energies)
         cap = self.energy_cap or self._default_cap(energies)
-        energies = np.minimum(energies, energies.min() + cap) - np.array(archive.estimates)
+        ceiling = energies.min() + cap
+        errors = energies - np.array(archive.estimates)
+        capped = np.minimum(energies, ceiling) - np.array(archive.estimates)
+        # A high estimate of a capped landing was not too high, so the cap takes no error below the usual one.
+        energies = np.maximum(capped, np.minimum(errors, np.median(errors[energies <= ceiling])))
         self.centre = float(energies.mean())
         self.scale = float(energies.std()) or 1.0
         return (energies - self.centre) / self.scale

@@ -111,10 +111,9 @@ class GrowingGP(Surrogate, SnapshotGP):
                 if new != old:
                     changes[name] = [math.exp(power * log) for log in new] if new[1:] else math.exp(power * new[0])
             if changes:
-                self._settings = replace(self._settings, **changes)
-                if len(set(values[0])) == 1:  # one length scale always measures roots
-                    self._settings = replace(self._settings, power=ROOTS)
-                    self.covar_module.base_kernel.power = ROOTS
+                implied: dict[str, Any] = {"power": ROOTS} if len(set(values[0])) == 1 else {}
+                self._settings = replace(self._settings, **changes, **implied)
+                self.covar_module.base_kernel.power = self._settings.power
                 self._version += 1
             for name in changes:
                 self._schedule = self._schedule.with_free(name, False)

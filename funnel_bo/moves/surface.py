@@ -7,7 +7,7 @@ an integer minimum, which vectorises where a floating-point argmin does not.
 import numpy as np
 
 from funnel_bo._support.compiled import helper, jit, stream, uniform
-from funnel_bo.moves.sites import RANGE, add_sites, pair_energy, room_for
+from funnel_bo.moves.sites import RANGE, add_sites, atoms_near, pair_energy, room_for
 
 _INDEX_BITS = 14  # room for 16,384 sites
 _STEPS_PER_BOND = 128  # and for energies up to 1,024
@@ -16,6 +16,9 @@ _NEVER = np.int32(2**31 - 1)
 # The sign under which each is ranked.
 _EMPTY = np.int32(1)
 _OCCUPIED = np.int32(-1)
+_OUT_OF_PLAY = np.int32(0)
+_BURIED = 10  # bonds
+_BURYING_RANGE = 1.22
 _ADD = np.int32(1)
 _REMOVE = np.int32(-1)
 _MOST_LIFTED = 8
@@ -102,6 +105,10 @@ def _anneal(
         status[site] = best[site] = _OCCUPIED if site < n else _EMPTY
         if site < n:
             terms += _toggle(points, table, tabled, field, site, _ADD)
+    for site in range(n, size):
+        # A buried hole is no part of the surface, and the pair model cannot see the strain that it relieves.
+        if field[site] < -_BURIED * _BOND and atoms_near(points, n, site, _BURYING_RANGE, near) >= 12:
+            status[site] = _OUT_OF_PLAY
     for step in range(steps):
         _copy(saved_field, field)
         _copy(saved_status, status)
@@ -109,7 +116,7 @@ def _anneal(
         change = 0
         for k in range(count):
             lifted[k] = site = _lowest(field, status, _OCCUPIED, noise[0], random) & index_mask
-            status[site] = 0
+            status[site] = _OUT_OF_PLAY
             change = change - field[site]
             _toggle(points, table, tabled, field, site, _REMOVE)
         for k in range(count):

@@ -19,7 +19,9 @@ _SIGNATURES = (421, 422, 552, 311, 322, 211, 200, 432)
 
 
 @jit
-def _survey(x: np.ndarray, neighbours: np.ndarray, coordination: np.ndarray, counts: np.ndarray) -> None:
+def _survey(
+    x: np.ndarray, neighbours: np.ndarray, coordination: np.ndarray, labels: np.ndarray, counts: np.ndarray
+) -> None:
     n = len(x)
     near = np.empty(n + 1, np.int64)
     place = np.zeros(n, np.int64)
@@ -52,7 +54,8 @@ def _survey(x: np.ndarray, neighbours: np.ndarray, coordination: np.ndarray, cou
                 for index in range(len(_SIGNATURES)):
                     column = index if kind == _SIGNATURES[index] else column
                 counts[_FIRST_SIGNATURE + column] += neighbours[i, a] < i
-        counts[environment(signatures) if size == 12 else OTHER] += 1
+        labels[i] = environment(signatures) if size == 12 else OTHER
+        counts[labels[i]] += 1
         counts[_FIRST_COORDINATION + min(max(size, 3), 12) - 3] += 1
 
 
@@ -90,13 +93,15 @@ def is_whole(x: np.ndarray, closest: float, farthest: float) -> bool:
 class Survey:
     neighbours: np.ndarray  # (n, MAX_NEIGHBOURS); the first ``coordination`` of each row count
     coordination: np.ndarray  # (n,)
+    labels: np.ndarray  # (n,) environments
     counts: np.ndarray  # atoms by environment and by coordination, then bonds by signature
 
     @staticmethod
     def of(positions: np.ndarray) -> "Survey":
         n = len(positions)
-        survey = Survey(np.zeros((n, MAX_NEIGHBOURS), np.int16), np.zeros(n, np.int64), np.zeros(SIGNATURES.stop))
-        _survey(positions, survey.neighbours, survey.coordination, survey.counts)
+        coordination, labels = np.zeros((2, n), np.int64)
+        survey = Survey(np.zeros((n, MAX_NEIGHBOURS), np.int16), coordination, labels, np.zeros(SIGNATURES.stop))
+        _survey(positions, survey.neighbours, survey.coordination, survey.labels, survey.counts)
         return survey
 
     def neighbours_of(self, atom: int) -> list[int]:

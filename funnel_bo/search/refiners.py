@@ -15,7 +15,6 @@ class Settle:
     """Relax, improve the surface and the ordering while that pays, and tighten the lowest minimum."""
 
     patience: int = 15
-    rearranges_first: bool = False
     rearranges_within: float = 2.8  # windows above the best, beyond which a surface is not worth the work
     may_give_up: bool = True  # on a relaxation that is not heading into the window
     fruitless_swaps: int = 3
@@ -26,8 +25,7 @@ class Settle:
         task = descent.task
         if not self.may_give_up:
             descent.ceiling = math.inf
-        start = descent.rearranged(task.positions)[0] if self.rearranges_first else task.positions
-        current = yield from descent.land(start)
+        current = yield from descent.land(task.positions)
         if current is None:
             return
         if current.energy <= task.best + self.rearranges_within * descent.terrain.window:
@@ -94,7 +92,7 @@ class Polish:
 
 
 SMOOTH = Settle()
-ROUGH = Settle(rearranges_first=True, rearranges_within=1.3)
+REARRANGED = Settle(rearranges_within=1.3)
 DISORDERED = Settle(patience=45)
 GIVEN = Settle(rearranges_within=math.inf, may_give_up=False)
 ORDERING_WALK = Settle(fruitless_swaps=5, swap_temperature=0.015, swaps_within=math.inf)

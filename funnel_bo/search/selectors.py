@@ -12,13 +12,19 @@ import numpy as np
 
 from funnel_bo._support.tensors import one_thread
 from funnel_bo.coordination.coordinator import Coordinator
-from funnel_bo.moves.survey import Survey, pair_model_energy
+from funnel_bo.moves.survey import COORDINATIONS, Survey, pair_model_energy
 
 # What a bond and the pair model's energy foretell of a candidate's landing. The GP learns the rest.
 _PER_BOND = -0.13
 _PER_PAIR_ENERGY = 0.35
-_LENGTH_SCALE = 0.22
-_NOISE = 0.45
+_LENGTH_SCALE = 0.22  # between the roots of the descriptor's shares
+# The GP also sees what sets the energy within one morphology, in so long a length scale that it is nearly linear.
+_WEIGHT_OF_ESTIMATE = 0.3
+_WEIGHT_OF_COUNTS = 0.05
+_WEIGHT_OF_EMBEDDING = 0.3
+_WEIGHT_OF_ROUGHNESS = 0.5
+_ROOT_COORDINATIONS = np.sqrt(np.arange(3, 13))  # a metal's energy goes with their sum
+_NOISE = 0.25
 _MODEL_SIZE = 128
 _ENERGY_CAP = 4.0
 _MEMORY = 0.98  # of the tallies, from one wave to the next
@@ -38,6 +44,7 @@ _NARROW_PICKS = 3 / 8
 class Quota:
     made: int  # the most candidates to make
     enough: int  # stop making them once this many are new
+    shortlisted: int
     picked: int
 
 
@@ -47,6 +54,8 @@ class Preview:
 
     descriptor: np.ndarray
     estimate: float
+    counts: np.ndarray  # of its `Survey`
+    is_rough: bool = False
 
 
 class Uniform:
@@ -57,7 +66,7 @@ class Uniform:
 
     def quota(self, q: int, wave: int, narrow: bool) -> Quota:
         """A ``narrow`` wave may pick fewer than q: there are no workers to keep busy."""
-        return Quota(int(_POOL * q), q, q)
+        return Quota(int(_POOL * q), q, q, q)
 
     def shares(self) -> np.ndarray:
         return self.prior_shares
@@ -107,7 +116,8 @@ class ByEstimate(Uniform):
     def quota(self, q: int, wave: int, narrow: bool) -> Quota:
         pool = min(_FIRST_POOL + _POOL_GROWTH * (wave - 1), _NARROW_POOL if narrow else _POOL)
         made = int(pool * q)
-        return Quota(made, made, math.ceil(_NARROW_PICKS * q) if narrow else q)
+        picked = math.ceil(_NARROW_PICKS * q) if narrow else q
+        return Quota(made, made, 2 * picked + 1, picked)
 
     def shares(self) -> np.ndarray:
         """More of the moves whose candidates are picked."""
@@ -151,10 +161,23 @@ class ByGP(ByEstimate):
         super().__init__(shares)
         self.policy = policy
         cap = _ENERGY_CAP * energy_spread
-        self.coordinator = Coordinator(_LENGTH_SCALE, _NOISE, energy_cap=cap, max_model_size=_MODEL_SIZE, seed=seed)
+        self.energy_spread = energy_spread
+        self.coordinator = Coordinator(
+            1.0, _NOISE, metric="euclidean", energy_cap=cap, max_model_size=_MODEL_SIZE, seed=seed
+        )
+
+    def _point(self, preview: Preview) -> np.ndarray:
+        """In length scales."""
+        roots = np.sqrt(preview.descriptor / preview.descriptor.sum())
+        coordinations = preview.counts[COORDINATIONS]
+        embedding = _WEIGHT_OF_EMBEDDING * (coordinations @ _ROOT_COORDINATIONS)
+        sums = np.array([_WEIGHT_OF_ESTIMATE * preview.estimate, embedding, *(_WEIGHT_OF_COUNTS * coordinations)])
+        return np.concatenate(
+            [roots / _LENGTH_SCALE, sums / self.energy_spread, [_WEIGHT_OF_ROUGHNESS * preview.is_rough]]
+        )
 
     def choose(self, previews: Sequence[Preview], count: int) -> list[int]:
-        table = [(index, preview.descriptor) for index, preview in enumerate(previews)]
+        table = [(index, self._point(preview)) for index, preview in enumerate(previews)]
         estimates = [preview.estimate for preview in previews]
         with one_thread():
             tickets = self.coordinator.ask(table, count, self.policy, max_family_size=1, estimates=estimates)
@@ -163,14 +186,16 @@ class ByGP(ByEstimate):
         return [ticket.source for ticket in tickets]
 
     def learn(self, preview: Preview, energy: float) -> None:
-        self.coordinator.tell(preview.descriptor, energy, estimate=preview.estimate)
+        self.coordinator.tell(self._point(preview), energy, estimate=preview.estimate)
 
     def state(self) -> dict[str, Any]:
         return {**super().state(), "coordinator": self.coordinator.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
-        self.coordinator = Coordinator.from_state(state["coordinator"])
+        # A GP that was stored with the descriptor alone cannot place its landings, so this one learns afresh.
+        if state["coordinator"]["settings"]["metric"] == "euclidean":
+            self.coordinator = Coordinator.from_state(state["coordinator"])
 
 
 def selector_for(policy: str, shares: np.ndarray, energy_spread: float, seed: int) -> Uniform:

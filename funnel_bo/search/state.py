@@ -13,6 +13,9 @@ from funnel_bo.search.recipe import Recipe
 from funnel_bo.search.selectors import selector_for
 from funnel_bo.search.terrain import energy_spread
 
+_PARENT_TEMPERATURE = 0.8
+_PARENT_FATIGUE = 0.7  # a parent's weight falls as this power of its number of children
+
 
 @dataclass
 class Cost:
@@ -56,6 +59,16 @@ class State:
     @property
     def best(self) -> Minimum | None:
         return self.isomers.entries[0].minimum if self.isomers.entries else None
+
+    def draw_parents(self, count: int, rng: np.random.Generator, environment: int | None = None) -> list[Morphology]:
+        """Of those that have an atom in the ``environment``; none, if none has."""
+        keys = [key for key in self.parents if environment is None or key[environment]]
+        if not keys:
+            return []
+        energies = np.array([self.parents[key].energy for key in keys])
+        weights = np.exp((energies.min() - energies) / (_PARENT_TEMPERATURE * energy_spread(len(self.species))))
+        weights /= np.array([1 + self.children[key] for key in keys]) ** _PARENT_FATIGUE
+        return [keys[index] for index in rng.choice(len(keys), count, p=weights / weights.sum())]
 
     def keep(self, minimum: Minimum, call: int, times_found: int = 1) -> None:
         self.isomers.add(minimum, call, times_found)

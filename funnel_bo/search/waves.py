@@ -6,21 +6,18 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from funnel_bo.moves.disturbances import random_start
-from funnel_bo.moves.survey import ENVIRONMENTS, Survey
+from funnel_bo.moves.survey import ENVIRONMENTS
 from funnel_bo.oracle.oracle import Finished
 from funnel_bo.search import refiners
 from funnel_bo.search.descent import Outcome, Refiner, Task
-from funnel_bo.search.minimum import LOOSE, Ancestry, Minimum, Morphology, bond_key, morphology_key
+from funnel_bo.search.minimum import LOOSE, Ancestry, Minimum, Morphology, morphology_key
 from funnel_bo.search.recipe import Recipe
+from funnel_bo.search.screening import Screened, Screening
 from funnel_bo.search.selectors import Preview
 from funnel_bo.search.state import State
-from funnel_bo.search.terrain import energy_spread
 
-_PARENT_TEMPERATURE = 0.8
-_PARENT_FATIGUE = 0.7  # a parent's weight falls as this power of its number of children
 _SHUFFLE_AFTER = 2  # waves without a gain
 _SHUFFLE_SHARE = 0.5  # of the waves from then on
-_RETRY_SEEN = 0.05  # different structures can share a key, and a second descent can end differently
 _WALKS = 0.25  # among an alloy's orderings, for each of q
 _WALK_FOCUS = 0.7  # the chance that a walk starts from the best
 _WALK_TEMPERATURE = 0.4  # among an alloy's geometries, each at its best ordering so far
@@ -31,21 +28,11 @@ _MOST_SLOTS = 4096  # in a wave; it only serves to number the descents
 
 
 @dataclass(frozen=True)
-class Screening:
-    """How a candidate came before the selector."""
-
-    parent: Morphology
-    move: int
-    key: int
-    preview: Preview
-
-
-@dataclass(frozen=True)
 class Proposal:
     positions: np.ndarray
     refiner: Refiner
     ancestry: Ancestry = ()  # of its parent
-    screening: Screening | None = None
+    screening: Screened | None = None
     is_disturbance: bool = False
     geometry: Morphology | None = None  # whose orderings it walks among
 
@@ -54,6 +41,7 @@ class Proposal:
 class Wave:
     proposals: list[Proposal] = field(default_factory=list)
     moves: list[int] = field(default_factory=list)  # of every screened candidate, picked or not
+    described: int = 0
     pair_terms: int = 0
 
 
@@ -71,10 +59,10 @@ def plan(recipe: Recipe, state: State) -> Wave:
         return Wave([Proposal(random_start(recipe.terrain, rng), refiners.DISORDERED)])
     wave, shortfall = _screen(recipe, state, max(recipe.q - len(hops), 1), rng)
     # Long descents lead, so that workers finish together.
-    wave.proposals.sort(key=lambda proposal: proposal.refiner is not refiners.ROUGH)
+    wave.proposals.sort(key=lambda proposal: proposal.refiner is not refiners.REARRANGED)
     count = 0 if hops else _count_disturbances(recipe, state, rng)
     # Disturbances also fill the wave when the other moves run out of new structures.
-    parents = [state.parents[key] for key in _draw_parents(state, count + shortfall, rng)]
+    parents = [state.parents[key] for key in state.draw_parents(count + shortfall, rng)]
     leading = hops + [_disturb(recipe, parent, rng) for parent in parents]
     if not hops:
         leading += _ordering_walks(recipe, state, rng) if recipe.terrain.is_alloy else _shuffles(state, rng)
@@ -137,41 +125,17 @@ def _ordering_walks(recipe: Recipe, state: State, rng: np.random.Generator) -> l
     return walks
 
 
-def _draw_parents(state: State, count: int, rng: np.random.Generator) -> list[Morphology]:
-    keys = list(state.parents)
-    energies = np.array([parent.energy for parent in state.parents.values()])
-    weights = np.exp((energies.min() - energies) / (_PARENT_TEMPERATURE * energy_spread(len(state.species))))
-    weights /= np.array([1 + state.children[key] for key in keys]) ** _PARENT_FATIGUE
-    return [keys[index] for index in rng.choice(len(keys), count, p=weights / weights.sum())]
-
-
 def _screen(recipe: Recipe, state: State, q: int, rng: np.random.Generator) -> tuple[Wave, int]:
     """A wave of the candidates that the selector picks, and how many it lacks for want of new ones."""
-    selector = state.selector
-    quota = selector.quota(q, state.waves, narrow=state.waves_without_gain < recipe.pace.narrow_until)
-    shares = selector.shares()
-    parents = _draw_parents(state, quota.made, rng)
-    wave = Wave()
-    previews = {}
-    for parent, move in zip(parents, rng.choice(len(shares), len(parents), p=shares).tolist(), strict=True):
-        candidate = recipe.screened.moves[move].propose(state.parents[parent], recipe.terrain, rng)
-        survey = Survey.of(candidate.positions)
-        estimate, terms = selector.estimate(candidate.positions, survey)
-        wave.moves.append(move)
-        wave.pair_terms += candidate.pair_terms + terms
-        key = bond_key(survey, state.species)
-        if key in previews or (key in state.seen and rng.random() >= _RETRY_SEEN):
-            continue
-        previews[key] = Preview(recipe.describe(candidate.positions, survey), estimate)
-        refiner = refiners.ROUGH if candidate.is_rough else refiners.SMOOTH
-        ancestry = () if candidate.is_independent else state.parents[parent].ancestry
-        screening = Screening(parent, move, key, previews[key])
-        wave.proposals.append(Proposal(candidate.positions, refiner, ancestry, screening))
-        if len(previews) == quota.enough:
-            break
-    if len(previews) > quota.picked:
-        wave.proposals = [wave.proposals[index] for index in selector.choose(list(previews.values()), quota.picked)]
-    return wave, quota.picked - len(wave.proposals)
+    screening = Screening(recipe, state, q, rng)
+    picks, shortfall = screening.picks()
+    wave = Wave([], screening.moves, screening.described, screening.pair_terms)
+    for pick in picks:
+        candidate = pick.candidate
+        refiner = refiners.REARRANGED if candidate.is_rough else refiners.SMOOTH
+        ancestry = () if candidate.is_independent else state.parents[pick.parent].ancestry
+        wave.proposals.append(Proposal(candidate.positions, refiner, ancestry, pick))
+    return wave, shortfall
 
 
 def tasks(recipe: Recipe, state: State, wave: Wave, max_calls: int) -> list[Task]:
@@ -196,7 +160,7 @@ def tasks(recipe: Recipe, state: State, wave: Wave, max_calls: int) -> list[Task
 def absorb(recipe: Recipe, state: State, wave: Wave, finished: list[Finished[Outcome]]) -> None:
     """Take in the descents of the wave's first proposals, or of all."""
     descents = list(zip(wave.proposals, finished, strict=False))
-    state.cost.described += len(wave.moves)
+    state.cost.described += wave.described
     state.cost.pair_terms += wave.pair_terms
     state.selector.start_tallying(wave.moves)
     for proposal, each in descents:
@@ -211,7 +175,7 @@ def absorb(recipe: Recipe, state: State, wave: Wave, finished: list[Finished[Out
         state.lost_in_a_row = 0 if outcome.minima else state.lost_in_a_row + bool(outcome.failures)
         state.last_error = outcome.error or state.last_error
         if proposal.screening is not None:
-            state.seen.add(proposal.screening.key)
+            state.seen.update(proposal.screening.keys)
             state.children[proposal.screening.parent] += 1
         if proposal.geometry is not None:
             state.children[proposal.geometry] += 1
@@ -233,7 +197,8 @@ def _teach(recipe: Recipe, state: State, proposal: Proposal, outcome: Outcome) -
     if state.best is None:  # the starting structures are all that there is to go on
         estimate, terms = selector.estimate(lowest.positions, lowest.survey)
         state.cost.pair_terms += terms
-        selector.learn(Preview(recipe.describe(lowest.positions, lowest.survey), estimate), lowest.energy)
+        descriptor = recipe.describe(lowest.positions, lowest.survey)
+        selector.learn(Preview(descriptor, estimate, lowest.survey.counts), lowest.energy)
     elif screening is not None or proposal.is_disturbance:
         known = state.parents.get(morphology_key(lowest.survey, state.species))
         is_new = known is None or lowest.energy < known.energy - LOOSE

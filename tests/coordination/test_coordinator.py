@@ -52,6 +52,14 @@ def test_picks_ignore_the_energy_unit_and_offset(policy):
     assert picks[0] == picks[1] == picks[2] and len(picks[0]) == 8
 
 
+def test_a_cap_does_not_make_a_high_estimate_look_too_high():
+    coordinator = Coordinator(0.1, 0.1, energy_cap=4)
+    for row in compositions(10):
+        coordinator.tell(row, row[0], estimate=row[0])
+    coordinator.tell([1, 0, 0, 0, 0], 50.0, estimate=50.0)
+    assert coordinator.predict([[1, 0, 0, 0, 0]], [50.0])[0].item() == pytest.approx(50)
+
+
 def test_the_size_of_an_outlier_does_not_matter():
     predictions = []
     for outlier in (1e3, 1e12):

@@ -14,7 +14,7 @@ from clusters import LJ_MINIMA, MACKAY
 
 
 def test_steering_beats_its_control():
-    """The benchmark's ratio is 2.05 over 256 seeds, and 24 seeds carry an error of about 20%."""
+    """The benchmark's ratio is about 2, and 24 seeds carry an error of about 20%."""
 
     def cost(policy):
         runs = [find_minimum(LennardJones(), 38, 20_000, seed, policy, LJ_MINIMA[38]) for seed in range(500, 524)]
@@ -26,7 +26,9 @@ def test_steering_beats_its_control():
 def test_a_compact_proposal_is_expected_to_land_lower():
     loose = random_cluster(55, np.random.default_rng(0))
     selector = ByEstimate(REGROWTHS.shares)
-    previews = [Preview(np.ones(1), selector.estimate(x, Survey.of(x))[0]) for x in (loose, MACKAY)]
+    previews = [
+        Preview(np.ones(1), selector.estimate(x, Survey.of(x))[0], Survey.of(x).counts) for x in (loose, MACKAY)
+    ]
     assert previews[1].estimate < previews[0].estimate - 10 and selector.choose(previews, 1) == [1]
 
 
