@@ -19,6 +19,7 @@ from funnel_bo.search.minimum import LOOSE, TIGHT, UNKNOWN_ANCESTRY, Ancestry, M
 from funnel_bo.search.terrain import Terrain
 
 _TIGHTEN_WITHIN = 0.25
+_SOFT_AFTER = 20  # calls; a structure that needed these is disordered, and would need a hundred more to converge
 _STALLED_FORCE = 0.05
 _NUDGE = 1e-4
 _ROUNDS = 10
@@ -52,6 +53,7 @@ class Task:
     best: float = math.inf
     best_key: int = -1
     swap_weights: np.ndarray | None = None
+    is_early: bool = False  # in the run, so that its landing will probably be beaten
 
 
 @dataclass
@@ -186,6 +188,8 @@ class Descent:
         """Converge the lowest minimum if it may be the best. This also confirms its energy with new calls."""
         task = self.task
         outcome = self.outcome
+        if task.is_early and outcome.calls > _SOFT_AFTER:
+            return
         while outcome.minima and not outcome.cut_short:
             lowest = outcome.lowest
             if lowest.tolerance <= TIGHT or lowest.energy > task.best + _TIGHTEN_WITHIN:

@@ -22,6 +22,7 @@ _WALKS = 0.25  # among an alloy's orderings, for each of q
 _WALK_FOCUS = 0.7  # the chance that a walk starts from the best
 _WALK_TEMPERATURE = 0.4  # among an alloy's geometries, each at its best ordering so far
 _HOP_FOCUS = 0.35  # the chance that a hop starts from the best
+_EARLY_WAVES = 4
 _STARTS_PER_WAVE = 32
 _MAX_PARENTS = 500
 _MOST_SLOTS = 4096  # in a wave; it only serves to number the descents
@@ -143,6 +144,7 @@ def tasks(recipe: Recipe, state: State, wave: Wave, max_calls: int) -> list[Task
     entries = state.isomers.entries
     best = (entries[0].minimum.energy, entries[0].key) if entries else (math.inf, -1)
     weights = state.swaps.weights() if recipe.terrain.is_alloy and recipe.hop_share < 1 else None
+    is_early = state.waves < _EARLY_WAVES and not (state.starts or recipe.hopping)
     return [
         Task(
             proposal.positions,
@@ -152,6 +154,7 @@ def tasks(recipe: Recipe, state: State, wave: Wave, max_calls: int) -> list[Task
             (*proposal.ancestry, state.waves * _MOST_SLOTS + slot),
             *best,
             weights,
+            is_early,
         )
         for slot, proposal in enumerate(wave.proposals)
     ]
