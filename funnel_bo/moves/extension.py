@@ -11,11 +11,11 @@ from functools import cache
 import numpy as np
 from scipy.spatial import ConvexHull
 
-from funnel_bo.moves.move import Candidate, Parent, Space
+from funnel_bo.moves.move import Candidate, Mixture, Parent, Space
 from funnel_bo.moves.ordering import inherit
 from funnel_bo.moves.rotations import unit
 from funnel_bo.moves.survey import BOND
-from funnel_bo.structure.cna import ICO
+from funnel_bo.structure.cna import FIVE_FOLD, HCP, ICO
 
 _EVENING_STEPS = 12
 _FARTHEST_CUT = 0.45  # of the cluster's radius, from the atom
@@ -78,3 +78,8 @@ class Extend:
         if space.species.any():
             child = inherit(positions, parent.survey, child)
         return Candidate(child, is_rough=True)
+
+
+def with_extensions(mixture: Mixture) -> Mixture:
+    extensions = ((Extend(ICO), 0.06), (Extend(FIVE_FOLD), 0.04), (Extend(HCP), 0.03))
+    return Mixture.of(*zip(mixture.moves, mixture.shares, strict=True), *extensions)

@@ -10,13 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from funnel_bo._support.compiled import stream
-from funnel_bo.moves.extension import Extend
 from funnel_bo.moves.growth import grow
 from funnel_bo.moves.move import Candidate, Mixture, Parent, Space
 from funnel_bo.moves.ordering import inherit
 from funnel_bo.moves.rotations import NO_TURN, crossing, rotation, unit
 from funnel_bo.moves.sites import room_for
-from funnel_bo.structure.cna import FIVE_FOLD, HCP, ICO
 
 MIRROR = 0  # the fold that stands for the mirror across an axis
 # From an atom, the bond to its partner and a draw of a bond to a common neighbour: a point and a direction.
@@ -104,9 +102,6 @@ REGROWTHS = Mixture.of(
     (Regrow(3, through_triangle), 10),
     (Regrow(MIRROR, through_triangle), 10),
     (Regrow(MIRROR, along_bond), 5),
-    (Extend(ICO), 6),
-    (Extend(FIVE_FOLD), 4),
-    (Extend(HCP), 3),
 )
 # Atoms of two sizes also pack around six-fold axes.
 ALLOY_REGROWTHS = Mixture.of(*zip(REGROWTHS.moves, REGROWTHS.shares, strict=True), (Regrow(6, along_bond), 0.1))

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from funnel_bo.moves.disturbances import DISTURBANCES
+from funnel_bo.moves.extension import with_extensions
 from funnel_bo.moves.move import Mixture, Move
 from funnel_bo.moves.regrowth import ALLOY_REGROWTHS, REGROWTHS
 from funnel_bo.search.descriptors import Describe
@@ -64,8 +65,7 @@ def with_suitable_moves(recipe: Recipe, has_chemistry: bool) -> Recipe:
     system = recipe.terrain.system
     if not system.is_loose:
         return replace(recipe, hopping=Hopping(recipe.terrain), hop_share=1.0)
-    if recipe.terrain.is_alloy:
-        recipe = replace(recipe, screened=ALLOY_REGROWTHS)
+    recipe = replace(recipe, screened=with_extensions(ALLOY_REGROWTHS if recipe.terrain.is_alloy else REGROWTHS))
     if has_chemistry and not (IS_METAL | IS_NOBLE)[system.numbers].all():
         return replace(recipe, hopping=Hopping(recipe.terrain), hop_share=_HOP_SHARE)
     return recipe
