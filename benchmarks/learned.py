@@ -3,9 +3,10 @@
     python benchmarks/learned.py [PROBLEM ...] [--seeds 10] [--methods learned estimate direct] [--batch 4]
     python benchmarks/learned.py Cu15 Au20 Si10 --methods learned gofee beacon --peer-python PYTHON
 
-The controls are `estimate`, which calls the model's lowest with no GP, and `direct`, which is learn=False. The
-peers run by `learned_peers.py` in an environment of their own. A known energy only ends a run. "Too soon" counts
-the runs that would have stopped by themselves before their hit. With --batch, rounds are counted and not calls.
+The controls are `no-gp`, which lacks only the GP; `estimate`, which also lacks the uncertainty and the scouts; and
+`direct`, which is learn=False. The peers run by `learned_peers.py` in an environment of their own. A known energy only
+ends a run. "Too soon" counts the runs that would have stopped by themselves before their hit. With --batch, rounds are
+counted and not calls.
 """
 
 import harness  # isort: skip
@@ -20,12 +21,22 @@ from unittest.mock import patch
 import numpy as np
 
 from funnel_bo.runs.driver import start_run
-from funnel_bo.search.learned import findings, search
+from funnel_bo.search.learned import choice, findings, search
+from funnel_bo.search.learned import rounds as planning
 from funnel_bo.search.learned.settings import Settings
 
 from learned_problems import PROBLEMS, Metered
 
-OURS = {"learned": {"learn": True}, "estimate": {"learn": True, "policy": "estimate"}, "direct": {"learn": False}}
+OURS = {
+    "learned": {"learn": True},
+    "no-gp": {"learn": True},
+    "estimate": {"learn": True, "policy": "estimate"},
+    "direct": {"learn": False},
+}
+
+
+def by_score(record, candidates, count, *_):
+    return np.argsort(candidates.score)[:count].tolist()
 
 
 def attempt(name, method, seed, limit, options):
@@ -50,7 +61,11 @@ def attempt(name, method, seed, limit, options):
     rounds = 0
     too_soon = False
     # The budget is only a cap here, so none of it may go to converging isomers.
-    with patch.object(search, "Settings", lambda: settings), start_run(calculator, name, 10**6, seed, **named) as run:
+    with (
+        patch.object(search, "Settings", lambda: settings),
+        patch.object(planning, "by_gp", by_score if method == "no-gp" else choice.by_gp),
+        start_run(calculator, name, 10**6, seed, **named) as run,
+    ):
         while min(calculator.energies, default=np.inf) > problem.target and len(calculator.energies) < limit:
             if method != "direct":
                 too_soon |= findings.has_stopped_paying(run.search.record, settings)

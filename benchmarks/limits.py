@@ -104,8 +104,68 @@ def tune(trials):
     study.ask(space)
 
 
+def learned(composition, **options):
+    from ase.calculators.emt import EMT
+
+    from funnel_bo.search import find_minimum
+
+    find_minimum(EMT(), composition, 3, learn=True, out="run", **options)
+
+
+def elements(count):
+    learned("".join(f"{symbol}2" for symbol in ("Cu", "Ag", "Au", "Ni", "Pd", "Pt", "Al", "C", "N")[:count]))
+
+
+def supported(atoms):
+    from ase.build import fcc111
+    from ase.constraints import FixAtoms
+
+    slab = fcc111("Pt", (50, 50, 3), vacuum=10)[::-1][:atoms]
+    slab.set_constraint(FixAtoms(range(atoms)))
+    learned("Cu4", support=slab)
+
+
+def local_model(features):
+    from ase.calculators.emt import EMT
+    from ase.cluster import Icosahedron
+
+    from funnel_bo.rff import LocalRFFModel
+
+    frames = [Icosahedron("Cu", 2) for _ in range(5)]
+    for seed, frame in enumerate(frames):
+        frame.rattle(0.05, seed)
+        frame.calc = EMT()
+    LocalRFFModel.fit(frames, n_features=features)
+
+
+def ladder(rungs):
+    from ase.cluster import Icosahedron
+
+    from funnel_bo.hmc import temper
+    from funnel_bo.potentials import LennardJones
+
+    start = Icosahedron("Ar", 2, latticeconstant=1.53).positions
+    temper(LennardJones(), start, np.linspace(0.1, 0.4, rungs), 100).heat_capacity(0.3)
+
+
+def bounded(components):
+    from funnel_bo import FunnelModel
+    from funnel_bo.acquisition import LogExpectedImprovement, optimize_on_simplex
+
+    model = FunnelModel()
+    x = np.random.default_rng(0).dirichlet(np.ones(components), 100)
+    model.observe(x, np.sin(50 * x[:, 0]))
+    optimize_on_simplex(LogExpectedImprovement(model), components, bounds=[[0] * components, [0.3] * components])
+
+
 LIMITS = {
     "atoms in a search (2,000 calls)": (search, 2000),
+    "moving atoms in a learned search (3 calls)": (lambda atoms: learned(f"Cu{atoms}"), 400),
+    "elements in a learned search (3 calls)": (elements, 8),
+    "atoms of a support (3 calls)": (supported, 5000),
+    "weights of a local model (5 frames)": (local_model, 12_000),
+    "rungs of a ladder (100 draws)": (ladder, 1000),
+    "components with bounds": (bounded, 200),
     "observations in a model": (observe, 20_000),
     "models in a batch (10 observations each)": (batch, 100_000),
     "q (GIBBON, 2,000 candidates)": (assign, 10_000),

@@ -1,6 +1,7 @@
 """The cost of reaching published minima from random starts.
 
     python benchmarks/search.py hits lj38 lj75 lj98 [--seeds 256] [--policies gibbon estimate uniform]
+    python benchmarks/search.py hits held-out
     python benchmarks/search.py published DATA_FOLDER
 
 A published energy only ends a run. Cost per hit is the total over all seeds, misses included, over the
@@ -30,13 +31,48 @@ PROBLEMS = {
     "lj104": (LennardJones(), 104, -582.086642 + 1e-3),
     "lj135": (LennardJones(), 135, -790.278120 + 1e-3),
     "lj136": (LennardJones(), 136, -797.453259 + 1e-3),
+    "lj200": (LennardJones(), 200, -1229.184776 + 1e-3),
+    "lj309": (LennardJones(), 309, -2007.218985 + 1e-3),
+    "lj500": (LennardJones(), 500, -3382.693487 + 1e-3),
+    "lj561": (LennardJones(), 561, -3842.393626 + 1e-3),
+    "lj1000": (LennardJones(), 1000, -7128.821829 + 1e-3),  # the lowest that we know
     "morse80": (Morse(14), 80, -340.811371 + 1e-3),
     "gupta55": (Gupta(0.2061, 1.79, 10.229, 4.036, 2.884), "Au55", -191.030853 + 1e-3),
     "Cu38": (EMT(), "Cu38", 20.0599 + 0.005),
     "Pt55": (EMT(), "Pt55", 23.4294 + 0.005),
-    "Cu19Au19": (EMT(), "Cu19Au19", 14.7336 + 0.005),
+    "Cu19Au19": (EMT(), "Cu19Au19", 14.6450 + 0.005),
     "Au20": (EMT(), "Au20", 8.7952 + 0.005),
 }
+SUTTON_CHEN = {"Ag": SuttonChen(12, 6, 144.41), "Ni": SuttonChen(9, 6, 39.432), "Au": SuttonChen(10, 8, 34.408)}
+GUPTA = {
+    "Cu": Gupta(0.0855, 1.224, 10.96, 2.278, 2.556),
+    "Ag": Gupta(0.1028, 1.178, 10.928, 3.139, 2.889),
+    "Au": Gupta(0.2061, 1.79, 10.229, 4.036, 2.884),
+    "Ni": Gupta(0.0376, 1.07, 16.999, 1.189, 2.491),
+    "Pd": Gupta(0.1746, 1.718, 10.867, 3.742, 2.749),
+}
+# No setting was chosen on these. Each energy is the lowest of two to five runs of 5,000 to 10,000 calls.
+HELD_OUT = {
+    "morse6-47": (Morse(6), 47, -203.7042 + 0.001),
+    "morse6-78": (Morse(6), 78, -367.0723 + 0.001),
+    "morse6-150": (Morse(6), 150, -774.6380 + 0.001),
+    "morse10-90": (Morse(10), 90, -393.5643 + 0.001),
+    "morse14-60": (Morse(14), 60, -244.5791 + 0.001),
+    "sutton-chen-Ag75": (SUTTON_CHEN["Ag"], 75, -73421.0521 + 0.05),
+    "sutton-chen-Ag80": (SUTTON_CHEN["Ag"], 80, -78414.6271 + 0.05),
+    "sutton-chen-Ni70": (SUTTON_CHEN["Ni"], 70, -17012.0775 + 0.05),
+    "sutton-chen-Ni130": (SUTTON_CHEN["Ni"], 130, -32528.6154 + 0.05),
+    "sutton-chen-Au64": (SUTTON_CHEN["Au"], 64, -17336.8555 + 0.05),
+    "gupta-Ag60": (GUPTA["Ag"], "Ag60", -155.0055 + 0.001),
+    "gupta-Au75": (GUPTA["Au"], "Au75", -263.2718 + 0.001),
+    "gupta-Pd80": (GUPTA["Pd"], "Pd80", -285.8322 + 0.001),
+    "gupta-Ni100": (GUPTA["Ni"], "Ni100", -361.3591 + 0.001),
+    "gupta-Cu160": (GUPTA["Cu"], "Cu160", -501.4227 + 0.001),
+    "emt-Ag44": (EMT(), "Ag44", 15.7007 + 0.002),
+    "emt-Pd50": (EMT(), "Pd50", 19.0809 + 0.002),
+    "emt-Cu60": (EMT(), "Cu60", 26.8430 + 0.002),
+}
+PROBLEMS |= HELD_OUT
 
 
 def attempt(problem, policy, seed, budget):
@@ -52,38 +88,37 @@ def warm_up():
     find_minimum(LennardJones(), 20, 500)
 
 
-def resampled_cost(runs, rng):
-    draws = runs[rng.integers(len(runs), size=(2000, len(runs)))].sum(1)
-    return draws[:, 1] / draws[:, 0].clip(1)
+def cost_per_hit(runs, rng):
+    """Charged and plain evaluations and seconds: ``(2001, 3)``, as measured and then in 2,000 resamplings."""
+    totals = np.vstack([runs.sum(0), runs[rng.integers(len(runs), size=(2000, len(runs)))].sum(1)])
+    return totals[:, 1:4] / totals[:, :1].clip(1)
 
 
-def interval(value, draws):
-    low, high = np.quantile(draws, [0.025, 0.975])
-    return f"{harness.figure(value)} ({harness.figure(low)} to {harness.figure(high)})"
+def interval(values):
+    low, high = np.quantile(values[1:], [0.025, 0.975])
+    return f"{harness.figure(values[0])} ({harness.figure(low)} to {harness.figure(high)})"
 
 
 def hits(options, pool):
     rng = np.random.default_rng(0)
-    harness.header("problem", "policy", "hits", "charged", "evaluations", "CPU s", "cost over the first policy's")
+    harness.header("problem", "policy", "hits", "charged", "calls", "CPU s", "charged, times the first", "calls, times")
     gains = {policy: [] for policy in options.policies[1:]}
-    for name, _, count in (name.partition(":") for name in options.names):
-        baseline = None
+    names = HELD_OUT if options.names == ["held-out"] else options.names
+    for name, _, count in (name.partition(":") for name in names):
         seeds = range(options.first_seed, options.first_seed + int(count or options.seeds))
         for policy in options.policies:
             futures = [pool.submit(attempt, PROBLEMS[name], policy, seed, options.budget) for seed in seeds]
             runs = np.array([future.result() for future in futures])
-            n_hits = int(runs[:, 0].sum())
-            charged, evaluations, seconds = runs[:, 1:4].sum(0) / max(n_hits, 1)
-            draws = resampled_cost(runs, rng)
-            ratio = interval(charged / baseline[0], draws / baseline[1]) if baseline else ""
-            if baseline:
-                gains[policy].append((charged / baseline[0], draws / baseline[1]))
-            baseline = baseline or (charged, draws)
-            costs = (interval(charged, draws), harness.figure(evaluations), f"{seconds:.2g}")
-            harness.row(name, policy, f"{n_hits}/{len(runs)}", *costs, ratio)
+            cost = cost_per_hit(runs, rng)
+            if policy not in gains:
+                baseline = cost
+            else:
+                gains[policy].append((cost / baseline).T[:2])
+            ratios = map(interval, gains[policy][-1]) if policy in gains else ["", ""]
+            costs = (interval(cost[:, 0]), harness.figure(cost[0, 1]), f"{cost[0, 2]:.2g}")
+            harness.row(name, policy, f"{runs[:, 0].sum():.0f}/{len(runs)}", *costs, *ratios)
     for policy, ratios in gains.items():
-        mean, draws = (np.exp(np.log(column).mean(0)) for column in zip(*ratios, strict=True))
-        harness.row("geometric mean", policy, *[""] * 4, interval(mean, draws))
+        harness.row("geometric mean", policy, *[""] * 4, *map(interval, np.exp(np.log(ratios).mean(0))))
 
 
 def published_rows(folder):

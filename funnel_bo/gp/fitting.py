@@ -28,6 +28,9 @@ _STARTS = [(length, noise) for length in (0.1, 0.3, 1.0) for noise in (0.03, 0.5
 _OWN_START = (0.5, 0.05)
 _SHARED_STEPS = 8
 _OWN_STEPS = 16
+_ROUGH_SITES = 256
+_FINE_STEPS = 4  # on all the sites, from the minimum on a sample
+_FEWEST_FOR_OWN_LENGTHS = 8
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -54,7 +57,7 @@ def fitted_hyperparameters(
         ranks = spread_out(seen.energies.shape[-1], free.device) + seen.energies.isnan()
         seen = seen.take(ranks.argsort(-1)[:, : method.max_sites])
     n_models, n_sites, width = seen.descriptors.shape
-    groups = member_groups(n_models, (n_sites + min(width, MAX_SEPARATE_LENGTHS)) ** 2, free.device)
+    groups = member_groups(n_models, 2 * (n_sites + min(width, MAX_SEPARATE_LENGTHS)) ** 2, free.device)
     parts = [_fit(kernel, seen.members(g), prior_mean[g], current.members(g), free[g], method) for g in groups]
     length_scale, amplitude, noise, power = (torch.cat(column) for column in zip(*parts, strict=True))
     return MemberHyperparameters(length_scale, amplitude, noise, current.prior_mean, power)
@@ -149,10 +152,27 @@ def _objective(likelihood: Likelihood, lengths: Tensor, length_width: float, fre
     return Objective(likelihood, torch.cat([lengths, others], -1), weight * precision.expand(n_models, -1, -1), movable)
 
 
+def _on_a_sample(objective: Objective) -> Objective:
+    """Itself, unless its sites are so many that a sample of them costs next to nothing."""
+    live = objective.likelihood.live
+    if live.shape[-1] <= 2 * _ROUGH_SITES:
+        return objective
+    ranks = spread_out(live.shape[-1], live.device) - live
+    return replace(objective, likelihood=objective.likelihood.at(ranks.argsort(-1)[:, :_ROUGH_SITES]))
+
+
+def _minimum(objective: Objective, start: Tensor, n_steps: int, may_wait: bool) -> Expansion:
+    if (rough := _on_a_sample(objective)) is not objective:
+        start = rough.minimise(start, n_steps, may_wait).logs
+        n_steps = _FINE_STEPS
+    return objective.minimise(start, n_steps, may_wait)
+
+
 def _shared_minimum(objective: Objective, held: Tensor, free: Tensor, may_wait: bool) -> Expansion:
     starts = torch.stack([held.new_tensor([length, 1.0, noise]).log().where(free, held) for length, noise in _STARTS])
-    lowest = torch.stack([objective.value(start) for start in starts]).argmin(0, keepdim=True)
-    return objective.minimise(starts.take_along_dim(lowest, 0)[0], _SHARED_STEPS, may_wait)
+    rough = _on_a_sample(objective)
+    lowest = torch.stack([rough.value(start) for start in starts]).argmin(0, keepdim=True)
+    return _minimum(objective, starts.take_along_dim(lowest, 0)[0], _SHARED_STEPS, may_wait)
 
 
 @dataclass(frozen=True)
@@ -194,18 +214,33 @@ def _most_probable(
         bare = _objective(likelihood, centre, _SHARED_LENGTH[1], free, 1e-2)
         return replace(best, logs=bare.minimise(one.logs, _OWN_STEPS, method.may_wait).logs)
     width = sites.points.shape[-1]
-    if not 1 < width <= MAX_SEPARATE_LENGTHS or (method.may_wait and not free[:, 0].any()):
+    may_change = free[:, :1] & (data.live.sum(-1, keepdim=True) >= _FEWEST_FOR_OWN_LENGTHS)
+    if data.live.shape[-1] < _FEWEST_FOR_OWN_LENGTHS or not 1 < width <= MAX_SEPARATE_LENGTHS:
         return best
-
-    rest = held.new_tensor([1.0, _OWN_START[1]]).log().expand(len(held), -1)
-    for power in powers:
-        sites = sites if power == ROOTS else sites_at(power)
-        centres = sites.own_units + math.log(_OWN_LENGTH[0])
-        separate = _objective(replace(data, points=sites.points), centres, _OWN_LENGTH[1], free, 1.0)
-        start = torch.cat([sites.own_units + math.log(_OWN_START[0]), rest], -1)
-        many = separate.minimise(
-            start.where(separate.free.bool(), _widened(one.logs, width)), _OWN_STEPS, method.may_wait
-        )
-        rival = _Candidate(many.logs, sites.unit, ones * power, separate.minus_log_evidence(many))
-        best = best.or_better(rival, free[:, :1])
+    if method.may_wait and not may_change.any():
+        return best
+    embeddings = {power: sites if power == ROOTS else sites_at(power) for power in powers}
+    for rival in _with_own_lengths(data, embeddings, one.logs, free, method.may_wait):
+        best = best.or_better(rival, may_change)
     return best
+
+
+def _with_own_lengths(
+    data: Likelihood, embeddings: dict[float, _Sites], shared_logs: Tensor, free: Tensor, may_wait: bool
+) -> list[_Candidate]:
+    """A candidate for each power. They are fitted as one batch, which for few sites costs no more than one."""
+    copies = len(embeddings)
+    points = torch.cat([sites.points for sites in embeddings.values()])
+    own_units = torch.cat([sites.own_units for sites in embeddings.values()])
+    likelihood = replace(data.repeated(copies), points=points)
+    objective = _objective(
+        likelihood, own_units + math.log(_OWN_LENGTH[0]), _OWN_LENGTH[1], free.repeat(copies, 1), 1.0
+    )
+    rest = own_units.new_tensor([1.0, _OWN_START[1]]).log().expand(len(own_units), -1)
+    start = torch.cat([own_units + math.log(_OWN_START[0]), rest], -1)
+    start = start.where(objective.free.bool(), _widened(shared_logs, points.shape[-1]).repeat(copies, 1))
+    minimum = _minimum(objective, start, _OWN_STEPS, may_wait)
+    parts = zip(
+        embeddings.items(), minimum.logs.chunk(copies), objective.minus_log_evidence(minimum).chunk(copies), strict=True
+    )
+    return [_Candidate(logs, sites.unit, torch.full_like(loss, power), loss) for (power, sites), logs, loss in parts]

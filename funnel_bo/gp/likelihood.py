@@ -4,12 +4,13 @@ Every model takes its own steps, and nothing waits for the device unless asked t
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from funnel_bo._support.marginal import Marginal
+from funnel_bo._support.tensors import take_rows
 from funnel_bo.gp.hyperparameters import NOISE_FLOOR
 from funnel_bo.gp.kernels import COORDINATE_SCALE, correlation, lifted
 
@@ -46,6 +47,16 @@ class Likelihood:
     precisions: Tensor  # (n_models, n); of the energies of known noise
     repeats: Tensor  # (n_models, 1); energies of unknown noise beyond the first at each site
     scatter: Tensor  # (n_models, 1); their squared deviations from their sites' means
+
+    def repeated(self, copies: int) -> "Likelihood":
+        return Likelihood(*(torch.cat([part] * copies) for part in vars(self).values()))
+
+    def at(self, sites: Tensor) -> "Likelihood":
+        """Of each model's ``(n_models, k)`` sites alone."""
+        columns = {
+            name: getattr(self, name).gather(-1, sites) for name in ("residuals", "live", "counts", "precisions")
+        }
+        return replace(self, points=take_rows(self.points, sites), **columns)
 
     def _factorised(self, logs: Tensor) -> tuple[Tensor, ...]:
         """The scaled points, the sites' noise shares, their correlations, and the factor at unit amplitude."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+_BLOCK = 256
+
 
 @dataclass(frozen=True)
 class WeightPosterior:
@@ -25,6 +27,15 @@ class WeightPosterior:
         """Rows whose Gram matrix is the latent posterior covariance."""
         flat = rows.flatten(0, -2)
         return torch.linalg.solve_triangular(self.lower, flat.mT, upper=False).mT.reshape(rows.shape)
+
+    def variances(self) -> Tensor:
+        """Of the weights. The factor's inverse is triangular too, so each block of columns needs only a corner."""
+        parts = []
+        for start in range(0, len(self.mean), _BLOCK):
+            corner = self.lower[start:, start:]
+            columns = torch.eye(len(corner), min(_BLOCK, len(corner)), dtype=corner.dtype, device=corner.device)
+            parts.append(torch.linalg.solve_triangular(corner, columns, upper=False).square_().sum(0))
+        return torch.cat(parts)
 
     def deviation(self, normal: Tensor) -> Tensor:
         """A draw's distance from the mean, from as many standard normal numbers as there are weights."""

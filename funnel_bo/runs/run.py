@@ -190,6 +190,8 @@ class Run:
             cause = self.oracle.last_cause
         elif result is None:
             why = f"the potential keeps failing: {failed.error}" if failed else f"the {stop.reason} ran out"
+            if not failed and (lost := self.search.findings().failures):
+                why += f" after {lost:,} relaxations that collapsed, fell apart or broke a molecule"
             ending = SearchFailed(f"no structure was reached, because {why}")
             cause = self.oracle.last_cause
         else:

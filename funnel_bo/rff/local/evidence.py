@@ -93,8 +93,7 @@ class Fit:
 
     def improved(self, groups: Tensor, prior_variances: Tensor) -> tuple[Tensor, float]:
         """One step towards the variances and noise of highest evidence (MacKay 1992), held near the usual ones."""
-        identity = torch.eye(len(groups), dtype=self.gram.dtype, device=groups.device)
-        determined = 1 - self.posterior.whiten(identity).square().sum(1)
+        determined = 1 - self.posterior.variances()
         weights = self.weights
         squares, counts = (
             torch.zeros_like(self.variances).index_add_(0, groups, part) for part in (weights.square(), determined)

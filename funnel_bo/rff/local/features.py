@@ -217,9 +217,7 @@ class BoundFeatures:
     def rows(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """``(batch, n_weights)`` features, and the ``(batch,)`` energy that no weight scales."""
         vectors, inverse = self.layout.measure(positions)
-        values = self._pair_curves(inverse)[0]
-        sums = torch.einsum("kcbs,csp->bpk", values, self._pair_shares)
-        pair_rows = sums.flatten(1).double() @ self.pairs.mixing.flatten(0, 1)
+        pair_rows = self.pairs.rows(self.layout.pair_kinds, self.layout.shares, inverse)
         angles = self._angles(self.spectrum.describe(self.layout, vectors, inverse)[0])
         cosines = [part.cos().sum(0).double() for part in angles]
         return torch.cat([pair_rows[:, :-1], *cosines], 1), pair_rows[:, -1]

@@ -84,13 +84,27 @@ class PairTerms:
         mixed = self.mixing[..., :-1] @ weights + self.mixing[..., -1]
         return (self.cubics @ mixed[:, None, :, None]).view(-1, 4)
 
-    def look_up(self, table: Tensor, pair_kinds: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor]:
-        """Values and their slopes in 1/r. Any axes of ``table`` after its second come first in the results."""
+    def _pieces(self, pair_kinds: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor]:
+        """Each pair's cubic, and its place in that from 0 to 1."""
         place = inverse * self.knots_per_inverse
         knot = place.detach().nan_to_num().floor().clamp(max=_KNOTS - 1)
-        rows = table.index_select(0, knot.long().add(pair_kinds, alpha=_KNOTS).flatten())
+        return knot.long().add(pair_kinds, alpha=_KNOTS), place - knot
+
+    def rows(self, pair_kinds: Tensor, shares: Tensor, inverse: Tensor) -> Tensor:
+        """``(batch, n_weights + 1)`` sums over the pairs. Powers are summed first, so no curve is looked up."""
+        pieces, t = (part.transpose(0, 1) for part in self._pieces(pair_kinds, inverse))
+        powers = torch.stack([shares * t.double() ** power for power in (3, 2, 1, 0)]).flatten(2)
+        sums = powers.new_zeros(4, len(t), len(self.cubics) * _KNOTS).scatter_add(
+            -1, pieces.flatten(1).expand_as(powers), powers
+        )
+        curves = torch.einsum("pbek,ekpc->bec", sums.unflatten(-1, (-1, _KNOTS)), self.cubics)
+        return curves.flatten(1) @ self.mixing.flatten(0, 1)
+
+    def look_up(self, table: Tensor, pair_kinds: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor]:
+        """Values and their slopes in 1/r. Any axes of ``table`` after its second come first in the results."""
+        pieces, t = self._pieces(pair_kinds, inverse)
+        rows = table.index_select(0, pieces.flatten())
         a, b, c, d = rows.movedim(0, -1).contiguous().unflatten(-1, inverse.shape)
-        t = place - knot
         quadratic = torch.addcmul(b, a, t)
         linear = torch.addcmul(c, quadratic, t)
         slope = torch.addcmul(linear, torch.addcmul(quadratic, a, t), t)
