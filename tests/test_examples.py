@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -53,16 +54,19 @@ def users_folder(tmp_path, monkeypatch):
     gin.clear_config()
 
 
-def run_line(line):
+def run_line(line, request):
     words = shlex.split(line.removeprefix("exec "), comments=True)
     if words[:1] == ["make"]:  # CI runs the tests through make, and the main job as a test
         assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+    elif words[:2] == ["funnel-bo", "serve"]:  # it goes on until the page ends
+        server = subprocess.Popen([sys.executable, "-m", "funnel_bo", *words[1:]])
+        request.addfinalizer(lambda: (server.kill(), server.wait()))
     elif words:
         assert words[0] == "funnel-bo" and run([*words[1:], *SMALL_BUDGET.get(words[1], "").split()]) == 0, line
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```" in page.read_text()], ids=lambda path: path.name)
-def test_page(page, users_folder):
+def test_page(page, users_folder, request):
     names = {}
     for language, block in re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.DOTALL):
         if file := re.match(r"# (\w+\.(py|gin))\n", block):
@@ -71,7 +75,7 @@ def test_page(page, users_folder):
             exec(block, names)
         elif language == "sh":
             for line in block.splitlines():
-                run_line(line)
+                run_line(line, request)
                 gin.clear_config()
         else:
             assert language == "text"
@@ -83,6 +87,14 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists()
         assert not anchor or f"## {anchor.replace('-', ' ')}\n" in target.read_text().lower()
+
+
+def test_the_troubleshooting_page_quotes_real_messages():
+    source = "".join(path.read_text() for path in ROOT.glob("funnel_bo/**/*.py"))
+    quoted = re.findall(r"^\| `([a-z]+(?: [a-z]+)+)`", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    assert len(quoted) > 8 and [text for text in quoted if text not in source] == [
+        "found once"
+    ]  # which is put together
 
 
 def test_the_published_alloy_has_its_stated_energy():

@@ -7,10 +7,12 @@ from pathlib import Path
 import gin
 import numpy as np
 import pytest
+from ase.calculators.emt import EMT
+from ase.io import read
 
 from funnel_bo import Coordinator, FunnelModel, FunnelModelBatch
 from funnel_bo.potentials import LennardJones
-from funnel_bo.rff import RFFModel
+from funnel_bo.rff import LocalRFFModel, RFFModel
 from funnel_bo.search import find_minimum
 from funnel_bo.stopping import LCModelStopper
 from funnel_bo.tuning import tune_hyperparameters
@@ -46,6 +48,16 @@ def test_run_folder(expected):
     energy, calls = expected["run"]
     result = find_minimum(LennardJones(), 13, 2 * calls, out="run", resume=True)
     assert result.energy == pytest.approx(energy) and result.isomers[0].first_call == expected["first_call"]
+
+
+def test_local_model_and_learned_run(tmp_path):
+    stored = Path(__file__).with_name("stored") / "2"
+    folder = shutil.copytree(stored / "learned", tmp_path / "run")
+    best = read(folder / "best.extxyz")
+    expected = json.loads((stored / "expected.json").read_text())["LocalRFFModel"]
+    assert LocalRFFModel.load(stored / "LocalRFFModel.zip")(best).item() == pytest.approx(expected, abs=1e-7)
+    result = find_minimum(EMT(), "Cu3", 6, out=folder, resume=True)
+    assert result.method == "learned" and result.energy <= best.get_potential_energy() + 1e-8
 
 
 def test_stopper(expected):
