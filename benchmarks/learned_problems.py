@@ -92,7 +92,7 @@ PROBLEMS = {
     "Au8": Problem(GFN1, -866.1068, 180),
     "C10": Problem(GFN2, -571.3169, 180),
     "Mg6O6": Problem(GFN2, -765.4474, 280),
-    "Si16": Problem(GFN1, -784.1837, 640),
+    "Si16": Problem(GFN1, -784.1837, 640),  # docs/Si16.xyz is lower still, and counts as a hit
     "C24": Problem(GFN1, -1363.2327, 1000),
     "(H2O)6": Problem(GFN2, -829.8522, 200, within=0.01),
     "Cu7": Problem(EMT, 17.5186, 80, support=partial(platinum, (5, 5, 2))),

@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 import torch
 from ase.calculators.emt import EMT
+from ase.formula import Formula
 from ase.io import read, write
+from tblite.ase import TBLite
 
 from funnel_bo.cli import run
 
@@ -92,13 +94,15 @@ def test_links_lead_somewhere(page):
 def test_the_troubleshooting_page_quotes_real_messages():
     source = "".join(path.read_text() for path in ROOT.glob("funnel_bo/**/*.py"))
     quoted = re.findall(r"^\| `([a-z]+(?: [a-z]+)+)`", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
-    assert len(quoted) > 8 and [text for text in quoted if text not in source] == [
-        "found once"
-    ]  # which is put together
+    assert len(quoted) > 8 and [text for text in quoted if text not in source] == []
 
 
-def test_the_published_alloy_has_its_stated_energy():
-    atoms = read(ROOT / "docs" / "Cu19Au19.xyz")
-    atoms.calc = EMT()
-    assert atoms.symbols.formula.count() == {"Au": 19, "Cu": 19} and np.abs(atoms.get_forces()).max() < 1e-3
-    assert atoms.get_potential_energy() == pytest.approx(14.6450, abs=5e-5)
+@pytest.mark.parametrize(
+    ("formula", "calculator", "energy"),
+    [("Cu19Au19", EMT, 14.6450), ("Si16", lambda: TBLite(method="GFN1-xTB", verbosity=0), -784.2968)],
+)
+def test_a_published_structure_has_its_stated_energy(formula, calculator, energy):
+    atoms = read(ROOT / "docs" / f"{formula}.xyz")
+    atoms.calc = calculator()
+    assert atoms.symbols.formula.count() == Formula(formula).count() and np.abs(atoms.get_forces()).max() < 1e-3
+    assert atoms.get_potential_energy() == pytest.approx(energy, abs=5e-5)

@@ -46,7 +46,7 @@ def test_energy_model(expected):
 
 def test_run_folder(expected):
     energy, calls = expected["run"]
-    result = find_minimum(LennardJones(), 13, 2 * calls, out="run", resume=True)
+    result = find_minimum(LennardJones(), 13, 2 * calls, out="run", resume=True, **expected.get("run_options", {}))
     assert result.energy == pytest.approx(energy) and result.isomers[0].first_call == expected["first_call"]
 
 

@@ -14,6 +14,8 @@ from funnel_bo.potentials import LennardJones
 from funnel_bo.rff import LocalRFFModel
 from funnel_bo.search import SearchInterrupted, find_minimum
 from funnel_bo.search.learned import search
+from funnel_bo.search.learned.basins import Call, Verdict
+from funnel_bo.search.learned.guards import forbidden_closeness
 from funnel_bo.search.learned.settings import Settings
 
 from clusters import LJ_MINIMA, ModelCalculator
@@ -143,6 +145,29 @@ def test_a_faulty_potential_neither_stalls_nor_misleads(fault):
         Faulty(fault), "Cu13", budget=24, max_isomers=1, stop_at=CU13 + 0.01 if fault is noisy else None
     )
     assert result.converged and result.energy == pytest.approx(CU13, abs=5e-3)
+
+
+def test_a_walk_into_failures_does_not_end_the_run():
+    known = []
+
+    def fails_on_anything_new(count, atoms, results):
+        if count <= 10:
+            known.append(atoms.positions.copy())
+        elif min(np.abs(atoms.positions - positions).max() for positions in known) > 0.3:
+            raise RuntimeError("SCF did not converge")
+
+    result = find_minimum(Faulty(fails_on_anything_new), "Cu3", budget=48, max_isomers=1)
+    assert result.stopped_by == "budget" and result.failures > 25
+
+
+def test_two_lost_calls_with_crushed_atoms_forbid_more_but_no_bond_seen_at_rest():
+    def call(closest, energy=np.nan):
+        verdict = Verdict.GOOD if np.isfinite(energy) else Verdict.FAILED
+        return Call(np.zeros((2, 3)), energy, np.zeros((2, 3)), 0, verdict=verdict, closest=closest)
+
+    assert forbidden_closeness([call(1.05, 0.0), call(0.7), call(0.98), call(1.0)]) == 0
+    assert 0.75 < forbidden_closeness([call(1.05, 0.0), call(0.7), call(0.75)]) < 0.9
+    assert forbidden_closeness([call(1.05, 0.0), call(0.79, 0.0), call(0.7), call(0.75)]) == 0
 
 
 def test_a_potential_that_never_works_is_refused_with_its_own_error():

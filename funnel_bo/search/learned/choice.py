@@ -72,7 +72,7 @@ class Chooser:
         return Candidates(structures, mean, std, score if self.optimism else mean)
 
     def is_new(self, positions: np.ndarray) -> bool:
-        if self._forbidden and guards.closeness(self.record.arena, positions).min() <= self._forbidden:
+        if guards.is_too_close(self.record.arena, positions, self._forbidden):
             return False
         has_failed = self._failed.count(positions, _FAILURES_AT_A_SITE) == _FAILURES_AT_A_SITE
         return not (has_failed or self._visited.count(positions))

@@ -35,7 +35,7 @@ class LocalCorrection:
         return energy, (self.gradient + force + (self.tether + wall) * shift).reshape(positions.shape)
 
 
-def correction_for(basin: Basin, landscape: Landscape) -> LocalCorrection:
+def correction_for(basin: Basin, landscape: Landscape, caution: float) -> LocalCorrection:
     """The least symmetric change of curvature that explains the earlier gradients (Powell's update, for many steps)."""
     lowest = basin.lowest
     assert lowest is not None
@@ -51,12 +51,15 @@ def correction_for(basin: Basin, landscape: Landscape) -> LocalCorrection:
     overlap = responses @ steps.T
     responses -= 0.25 * (overlap + overlap.T) @ steps
     tether = float(np.clip(np.abs(missed[0]).max(), *_TETHERS))
-    return LocalCorrection(lowest.positions, missed[0], steps, responses, tether * 8.0**basin.setbacks)
+    return LocalCorrection(lowest.positions, missed[0], steps, responses, tether * 8.0 ** (basin.setbacks + caution))
 
 
-def step_down(basin: Basin, landscape: Landscape) -> tuple[np.ndarray, float]:
-    """Where to call next, and the true energy that is expected there. ``landscape`` is the model's mean."""
-    correction = correction_for(basin, landscape)
+def step_down(basin: Basin, landscape: Landscape, caution: float = 0.0) -> tuple[np.ndarray, float]:
+    """Where to call next, and the true energy that is expected there. ``landscape`` is the model's mean.
+
+    ``caution`` shortens the step as that many setbacks would.
+    """
+    correction = correction_for(basin, landscape, caution)
     corrected = landscape.corrected(correction)
     lowest = basin.lowest
     assert lowest is not None

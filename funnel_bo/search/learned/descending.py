@@ -11,6 +11,7 @@ from funnel_bo.search.learned.settings import Settings
 
 _STEEP = 3.0  # force, from which the model's guess at a basin's bottom is not worth making
 _NEEDS_FLOAT64 = 0.1  # force
+_CAUTION = 3.0  # in setbacks, were every step to overshoot
 _CHECKING_STEP = 0.15  # short enough for one call's forces to explain the other's energy
 _CALLS_PER_ISOMER = 2  # the fewest that it is worth starting on one with
 
@@ -18,7 +19,9 @@ _CALLS_PER_ISOMER = 2  # the fewest that it is worth starting on one with
 def _bottom(record: Record, basin: Basin) -> tuple[np.ndarray, float] | None:
     arena = record.arena
     features = arena.exact if basin.is_within(_NEEDS_FLOAT64) else arena.fast
-    positions, energy = step_down(basin, Landscape(arena.system, features, record.learner.fit.weights, None))
+    landscape = Landscape(arena.system, features, record.learner.fit.weights, None)
+    caution = 0.0 if basin.is_within(_NEEDS_FLOAT64) else _CAUTION * record.overshooting
+    positions, energy = step_down(basin, landscape, caution)
     return (positions, energy) if record.arena.validity(positions) else None
 
 

@@ -15,6 +15,8 @@ _COMPRESSED = 0.85
 _HOLE_PULL = 15.0
 _HOLE_MARGIN = 1.1  # within this factor of a hole's distance,
 _SLOPE_PULL = 2.0  # this weaker pull is the same hole
+_CRUSHED = 0.85  # of the closest pair at rest. Triple bonds are 0.86 of aromatic ones.
+_CRUSHED_CALLS = 2
 _CALM_FORCE = 1.0
 _SHORT_STEP = 0.35  # within which two calls' forces must explain their energies
 _SURPRISE_STDS = 5.0
@@ -52,11 +54,27 @@ def _in_holes(calls: list[Call]) -> list[Call]:
     return [call for call in calls if call.closest < _HOLE_MARGIN * hole and call.pull > _SLOPE_PULL]
 
 
+def _least_calm(calls: list[Call], beyond: float = 0.0) -> float:
+    calm = [call.closest for call in calls if np.isfinite(call.energy) and call.largest_force < _CALM_FORCE]
+    return min((closest for closest in calm if closest > beyond), default=np.inf)
+
+
+def _crushed_below(calls: list[Call]) -> float:
+    """The model's own holes are where it never learns, because the potential fails there or is not believed."""
+    calm = _least_calm(calls)
+    limit = _CRUSHED * min(calm, 1.0)
+    crushed = [call.closest for call in calls if not call.is_usable and call.closest < limit]
+    return min(_HOLE_MARGIN * max(crushed), limit) if len(crushed) >= _CRUSHED_CALLS and calm < np.inf else 0.0
+
+
 def forbidden_closeness(calls: list[Call]) -> float:
     """Just beyond the holes that were met, but short of any structure that was at rest."""
     edge = max((call.closest for call in _in_holes(calls)), default=0.0)
-    calm = [call.closest for call in calls if np.isfinite(call.energy) and call.largest_force < _CALM_FORCE]
-    return min(1.02 * edge, 0.97 * min((closest for closest in calm if closest > edge), default=np.inf))
+    return max(min(1.02 * edge, 0.97 * _least_calm(calls, edge)), _crushed_below(calls))
+
+
+def is_too_close(arena: Arena, positions: np.ndarray, forbidden: float) -> bool:
+    return bool(forbidden and closeness(arena, positions).min() <= forbidden)
 
 
 def _agreement(a: Call, b: Call) -> int:

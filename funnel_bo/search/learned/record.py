@@ -11,6 +11,7 @@ from funnel_bo.search.learned.arena import Arena
 from funnel_bo.search.learned.basins import Basin, Call, Verdict
 
 _RECENT = 10  # new structures, over which the model's errors are taken
+_CLEAR_FALL = 0.05
 # A structure that the potential cannot do counts, loosely, as this high for each atom.
 _FAILURE_HEIGHT = 0.3
 _FAILURE_TRUST = 1 / 30
@@ -47,6 +48,20 @@ class Record:
     @property
     def ranked(self) -> list[Basin]:
         return sorted((basin for basin in self.basins if basin.usable), key=lambda basin: basin.landing)
+
+    @property
+    def lost_in_a_row(self) -> int:
+        return next((k for k, call in enumerate(reversed(self.calls)) if call.is_usable), len(self.calls))
+
+    @property
+    def overshooting(self) -> float:
+        """The share of the latest steps down a basin that promised a clear fall and went uphill."""
+        uphill = [
+            step.energy > start.energy
+            for start, step, *_ in (basin.calls for basin in self.basins if len(basin.calls) > 1)
+            if step.predicted < start.energy - _CLEAR_FALL
+        ][-_RECENT:]
+        return sum(uphill) / (len(uphill) + 2)
 
     @property
     def has_model(self) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from funnel_bo.search.learned import descending
+from funnel_bo.search.learned import descending, guards
 from funnel_bo.search.learned.arena import shaken
 from funnel_bo.search.learned.basins import TIGHT, Basin
 from funnel_bo.search.learned.choice import Candidates, Chooser, Describe, by_gp
@@ -20,6 +20,8 @@ _JUDGED_ELITES = 20
 _FORGETTING = 0.9  # of the moves' tallies, from one walk to the next
 _UNSURE_FORCE = 0.04  # the model's error, below which it needs fewer scouts
 _TIGHTEN_AFTER = 12  # calls for which a basin has led
+_RETREAT_AFTER = 10
+_RETREAT_SHAKE = 0.05
 _LARGEST_WALK = 8  # in calls' worth of work, however large the batch
 
 
@@ -62,7 +64,8 @@ def _walk(record: Record, memory: Memory, settings: Settings, count: int, rng: n
     arena = record.arena
     fit = record.learner.fit
     weights = fit.draw(arena.tensor(settings.heat * rng.normal(size=len(fit.scales))))
-    walk = Walk(arena, arena.landscape(weights), _FORGETTING * memory.tally, settings.niche_share, rng)
+    forbidden = guards.forbidden_closeness(record.calls)
+    walk = Walk(arena, arena.landscape(weights), _FORGETTING * memory.tally, settings.niche_share, forbidden, rng)
     # Measured milliseconds of one evaluation. No clock is read, so that a seed gives one result.
     cost = 0.02 + arena.n_moving * (0.004 + 0.00015 * min(len(arena.system), 60))
     maturity = min((len(record.learner.observations.rows) + 1) / settings.ramp, 1)
@@ -87,6 +90,14 @@ def _urgent_basin(record: Record, settings: Settings, count: int) -> Basin | Non
         return top
     has_led = len(record.calls) - record.calls.index(top.calls[0]) - len(top.calls) >= _TIGHTEN_AFTER
     return top if has_led and top.setbacks < 2 and not (top.is_within(TIGHT) or top.is_stuck) else None
+
+
+def _retreat(record: Record, rng: np.random.Generator) -> list[Plan]:
+    """After many failures, a call beside the best structure tells a broken potential from an unlucky walk."""
+    best = record.best
+    if best is None or record.lost_in_a_row < _RETREAT_AFTER:
+        return []
+    return [Plan(shaken(record.arena.system, best.positions, _RETREAT_SHAKE, rng))]
 
 
 def _gain(record: Record) -> float:
@@ -123,7 +134,7 @@ def plan_round(
     refit(record, settings, count)
     descending.update_bottoms(record, settings, count)
     urgent = _urgent_basin(record, settings, count)
-    plans = [] if urgent is None else [descending.step_in(record, urgent, rng)]
+    plans = _retreat(record, rng) if urgent is None else [descending.step_in(record, urgent, rng)]
     if len(plans) < count:
         walk = _walk(record, memory, settings, count, rng)
         memory = replace(memory, tally=walk.tally, relaxations=memory.relaxations + walk.relaxations)

@@ -152,7 +152,7 @@ class LearnedSearch:
 
     def _check_health(self, oracle: Oracle) -> None:
         calls = self.record.calls
-        lost = next((k for k, call in enumerate(reversed(calls)) if call.is_usable), len(calls))
+        lost = self.record.lost_in_a_row
         if not (lost and oracle.has_paid):  # a resumed run tries again
             return
         failure = oracle.last_failure

@@ -9,6 +9,7 @@ import numpy as np
 
 from funnel_bo.relax.requests import Procedure
 from funnel_bo.search.learned.arena import Arena, shaken
+from funnel_bo.search.learned.guards import is_too_close
 from funnel_bo.search.learned.landscape import Landscape
 from funnel_bo.search.learned.morphology import morphology, niche_of
 from funnel_bo.search.learned.repertoire import shares_of
@@ -51,11 +52,18 @@ class Found:
 
 class Walk:
     def __init__(
-        self, arena: Arena, landscape: Landscape, tally: np.ndarray, niche_share: float, rng: np.random.Generator
+        self,
+        arena: Arena,
+        landscape: Landscape,
+        tally: np.ndarray,
+        niche_share: float,
+        forbidden: float,
+        rng: np.random.Generator,
     ) -> None:
         self.arena = arena
         self.landscape = landscape
         self.niche_share = niche_share
+        self.forbidden = forbidden  # the closeness at which minima are holes
         self.rng = rng
         self.tally = tally.copy()
         self.minima: list[Found] = []  # distinct, lowest first
@@ -109,6 +117,8 @@ class Walk:
         self._work_left -= used
         self.relaxations += 1
         if not (np.isfinite(energy) and self.arena.is_valid(positions)):
+            return False
+        if is_too_close(self.arena, positions, self.forbidden):
             return False
         found = Found(self.arena, energy, positions)
         minima = self.minima
