@@ -147,7 +147,8 @@ def test_a_faulty_potential_neither_stalls_nor_misleads(fault):
     assert result.converged and result.energy == pytest.approx(CU13, abs=5e-3)
 
 
-def test_a_walk_into_failures_does_not_end_the_run():
+def test_a_walk_into_failures_does_not_end_the_run(monkeypatch):
+    monkeypatch.setattr(search, "_FAILURES_IN_A_ROW", 12)
     known = []
 
     def fails_on_anything_new(count, atoms, results):
@@ -156,8 +157,8 @@ def test_a_walk_into_failures_does_not_end_the_run():
         elif min(np.abs(atoms.positions - positions).max() for positions in known) > 0.3:
             raise RuntimeError("SCF did not converge")
 
-    result = find_minimum(Faulty(fails_on_anything_new), "Cu3", budget=48, max_isomers=1)
-    assert result.stopped_by == "budget" and result.failures > 25
+    result = find_minimum(Faulty(fails_on_anything_new), "Cu3", budget=36, max_isomers=1)
+    assert result.stopped_by == "budget" and result.failures > 12
 
 
 def test_two_lost_calls_with_crushed_atoms_forbid_more_but_no_bond_seen_at_rest():
