@@ -13,9 +13,6 @@ from funnel_bo.search.recipe import Recipe
 from funnel_bo.search.selectors import Preview
 from funnel_bo.search.state import State
 
-# Waves without a gain, from which every other one ignores the GP.
-# A few bad landings can set it against the best funnel.
-_AFRESH_AFTER = 3
 _RETRY_SEEN = 0.05  # different structures can share a key, and a second descent can end differently
 
 
@@ -53,10 +50,7 @@ class Screening:
     def _best(self, screened: list[Screened], count: int) -> list[Screened]:
         if len(screened) <= count:
             return screened
-        state = self.state
-        is_afresh = state.waves_without_gain >= _AFRESH_AFTER and state.waves % 2
-        choose = state.selector.choose_afresh if is_afresh else state.selector.choose
-        return [screened[index] for index in choose([each.preview for each in screened], count)]
+        return [screened[index] for index in self.state.selector.choose([each.preview for each in screened], count)]
 
     def _pool(self) -> list[Screened]:
         state = self.state

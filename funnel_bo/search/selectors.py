@@ -82,10 +82,6 @@ class Uniform:
         """The indices of ``count`` of the previews, of which there are more."""
         return list(range(count))
 
-    def choose_afresh(self, previews: Sequence[Preview], count: int) -> list[int]:
-        """`choose`, without what the landings have taught."""
-        return self.choose(previews, count)
-
     def learn(self, preview: Preview, energy: float) -> None:
         """Where a candidate landed."""
 
@@ -188,9 +184,6 @@ class ByGP(ByEstimate):
         for ticket in tickets:  # the whole wave is told before the next is asked for
             self.coordinator.cancel(ticket)
         return [ticket.source for ticket in tickets]
-
-    def choose_afresh(self, previews: Sequence[Preview], count: int) -> list[int]:
-        return super().choose(previews, count)
 
     def learn(self, preview: Preview, energy: float) -> None:
         self.coordinator.tell(self._point(preview), energy, estimate=preview.estimate)

@@ -13,7 +13,7 @@ from scipy.spatial.distance import pdist
 from funnel_bo.potentials import LennardJones
 from funnel_bo.rff import LocalRFFModel
 from funnel_bo.search import SearchInterrupted, find_minimum
-from funnel_bo.search.learned import search
+from funnel_bo.search.learned import rounds, search
 from funnel_bo.search.learned.basins import Call, Verdict
 from funnel_bo.search.learned.guards import forbidden_closeness
 from funnel_bo.search.learned.settings import Settings
@@ -147,8 +147,8 @@ def test_a_faulty_potential_neither_stalls_nor_misleads(fault):
     assert result.converged and result.energy == pytest.approx(CU13, abs=5e-3)
 
 
-def test_a_walk_into_failures_does_not_end_the_run(monkeypatch):
-    monkeypatch.setattr(search, "_FAILURES_IN_A_ROW", 12)
+def test_a_walk_into_failures_retreats_to_what_is_known(monkeypatch):
+    monkeypatch.setattr(rounds, "_RETREAT_AFTER", 2)
     known = []
 
     def fails_on_anything_new(count, atoms, results):
@@ -157,8 +157,9 @@ def test_a_walk_into_failures_does_not_end_the_run(monkeypatch):
         elif min(np.abs(atoms.positions - positions).max() for positions in known) > 0.3:
             raise RuntimeError("SCF did not converge")
 
-    result = find_minimum(Faulty(fails_on_anything_new), "Cu3", budget=36, max_isomers=1)
-    assert result.stopped_by == "budget" and result.failures > 12
+    result = find_minimum(Faulty(fails_on_anything_new), "Cu3", budget=24, max_isomers=1)
+    outcomes = "".join("x" if "failed" in call.info else "." for call in result.calls)
+    assert "xx." in outcomes and "xxx" not in outcomes
 
 
 def test_two_lost_calls_with_crushed_atoms_forbid_more_but_no_bond_seen_at_rest():
