@@ -7,9 +7,11 @@ from ase.constraints import FixAtoms
 from scipy.spatial.transform import Rotation
 from scipy.stats import ortho_group
 
+from funnel_bo.system import sameness
 from funnel_bo.system.build import build_system
 from funnel_bo.system.point_groups import point_group
 from funnel_bo.system.sameness import Sameness
+from funnel_bo.system.superposition import partners_of
 
 MIRROR_Z = np.diag([1.0, 1, -1])
 MIRROR_Y = np.diag([1.0, -1, 1])
@@ -92,3 +94,17 @@ def test_sites_that_differ_by_a_lattice_translation_are_one(fixed):
     assert same(adsorbed("fcc", (0, 0)), adsorbed("fcc", (1, 7)))
     assert not same(adsorbed("fcc", (0, 0)), adsorbed("hcp", (0, 0)))
     assert [point_group(same, adsorbed(site, (1, 2))) for site in ("fcc", "bridge")] == ["C3v", "Cs"]
+
+
+@pytest.mark.parametrize("has_vacancy", [False, True])
+def test_a_large_slabs_symmetries_take_few_comparisons(has_vacancy, monkeypatch):
+    slab = fcc111("Pt", (12, 12, 2), vacuum=8)
+    if has_vacancy:
+        del slab[-1]
+    slab.set_constraint(FixAtoms(range(len(slab))))
+    system = build_system("Cu", support=slab)
+    here, there = (np.vstack([slab.positions, slab.positions[atom] + [0, 0, 2.2]]) for atom in (200, 213))
+    comparisons = []
+    monkeypatch.setattr(sameness, "partners_of", lambda *given: comparisons.append(1) or partners_of(*given))
+    assert Sameness(system)(here, there) != has_vacancy
+    assert len(comparisons) < 100
