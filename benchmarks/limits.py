@@ -163,7 +163,7 @@ LIMITS = {
     "moving atoms in a learned search (3 calls)": (lambda atoms: learned(f"Cu{atoms}"), 400),
     "elements in a learned search (3 calls)": (elements, 8),
     "atoms of a support (3 calls)": (supported, 5000),
-    "weights of a local model (5 frames)": (local_model, 12_000),
+    "weights of a local model (5 frames)": (local_model, 6000),
     "rungs of a ladder (100 draws)": (ladder, 1000),
     "components with bounds": (bounded, 200),
     "observations in a model": (observe, 20_000),

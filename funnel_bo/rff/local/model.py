@@ -19,7 +19,7 @@ from funnel_bo.rff.local.features import BoundFeatures, LocalFeatures
 from funnel_bo.rff.local.learner import Learner
 from funnel_bo.rff.local.units import ModelUnits, units_for
 
-MAX_WEIGHTS = 12_000
+MAX_WEIGHTS = 6_000  # each step of a fit costs their cube
 _EXAMPLES = 40  # frames that set the length scales
 _EVIDENCE_STEPS = 10
 _USUAL_WEIGHTS = 1_200
