@@ -258,7 +258,7 @@ JOBS = [
     (
         "RFFModel.fit 20 steps, frames",
         (20, 200, 2000),
-        lambda n: partial(RFFModel.fit, frames(n), n_features=100, steps=20),
+        lambda n: partial(RFFModel.fit, frames(n), n_features=100, steps=20, fixed_order=True),
     ),
     (
         "RFFModel gradients, structures",
