@@ -22,11 +22,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from ase import Atoms, units
-from ase.calculators.singlepoint import SinglePointCalculator
 from ase.io import read
 from ase.md.langevin import Langevin
 from pyro.infer import MCMC, NUTS
 from scipy.optimize import minimize
+from trajectories import frames_of
 
 from funnel_bo.hmc import sample
 from funnel_bo.hmc.diagnostics import effective_sample_size
@@ -97,12 +97,7 @@ def xtb_dynamics(start, kelvin, count, seed):
     atoms = Atoms(start.numbers, start.positions, calculator=TBLite(verbosity=0))
     rng = np.random.default_rng(seed)
     dynamics = Langevin(atoms, units.fs, temperature_K=kelvin, friction=0.02 / units.fs, fixcm=False, rng=rng)
-    dynamics.run(300)
-    for _ in range(count):
-        dynamics.run(20)
-        frame = atoms.copy()
-        frame.calc = SinglePointCalculator(frame, energy=atoms.get_potential_energy(), forces=atoms.get_forces())
-        yield frame
+    return frames_of(dynamics, count, settling_steps=300, stride=20)
 
 
 def hot(options):

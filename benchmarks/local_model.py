@@ -12,9 +12,9 @@ import time
 import numpy as np
 from ase import units
 from ase.calculators.emt import EMT
-from ase.calculators.singlepoint import SinglePointCalculator
 from ase.cluster import Icosahedron, Octahedron
 from ase.md.langevin import Langevin
+from trajectories import frames_of
 
 from funnel_bo.rff import LocalRFFModel
 from funnel_bo.runs.driver import start_run
@@ -27,12 +27,7 @@ def hot_frames(atoms, count, seed):
     atoms.calc = EMT()
     rng = np.random.default_rng(seed)
     dynamics = Langevin(atoms, 10 * units.fs, temperature_K=800, friction=0.05, fixcm=False, rng=rng)
-    dynamics.run(100)
-    for _ in range(count):
-        dynamics.run(10)
-        frame = atoms.copy()
-        frame.calc = SinglePointCalculator(frame, energy=atoms.get_potential_energy(), forces=atoms.get_forces())
-        yield frame
+    return frames_of(dynamics, count, settling_steps=100, stride=10)
 
 
 def errors(_):
